@@ -1,0 +1,1 @@
+"""Triton kernels, one file an op. Installed as `vtgfast.kernels`."""

@@ -1,0 +1,5 @@
+"""Modules that hold the ops' weights."""
+
+from vtgfast.nn.word_gate import WordGate
+
+__all__ = ["WordGate"]

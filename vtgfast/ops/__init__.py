@@ -1,0 +1,1 @@
+"""Each op's checks, registration, autograd and choice of back end."""

@@ -1,0 +1,129 @@
+"""Which back end runs an op."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import threading
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from vtgfast.ops import native
+
+BACKENDS = ("auto", "reference", "cpu", "triton", "cuda")
+
+# Each op's back ends by device type, fastest first. The reference serves wherever none is listed.
+OFFERED: dict[str, dict[str, tuple[str, ...]]] = {
+    "word_gate": {"cpu": ("cpu",), "cuda": ("triton", "cuda")},
+    "bilstm": {"cpu": ("cpu",), "cuda": ("cudnn",)},
+    "span_argmax": {"cpu": ("cpu",), "cuda": ("triton", "cuda")},
+    "span_topk": {"cpu": ("cpu",), "cuda": ("triton",)},
+    "temporal_nms": {"cuda": ("triton",)},
+    "codebook_assign": {"cuda": ("triton", "cuda")},
+    "soft_assign": {"cuda": ("triton", "cuda")},
+    "conv_pyramid": {"cuda": ("triton", "cuda")},
+}
+
+# On a GPU these add with atomics, so their last bits vary from run to run.
+_UNORDERED_SUMS = ("word_gate", "codebook_assign", "soft_assign", "conv_pyramid")
+
+
+class _Request(threading.local):
+    name: str | None = None
+
+
+request = _Request()
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Force a back end in this thread, backward passes included, on the ops that have it."""
+    _require(name, "use_backend")
+    previous, request.name = request.name, name
+    try:
+        yield
+    finally:
+        request.name = previous
+
+
+def choose(op: str, device: torch.device, dtype: torch.dtype, requested: str | None = None) -> str:
+    """The back end for one call. With nothing `requested`, VTGFAST_BACKEND decides, else `auto`."""
+    name = requested or os.environ.get("VTGFAST_BACKEND") or "auto"
+    _require(name, "backend" if requested else "VTGFAST_BACKEND")
+    if name == "reference" or dtype == torch.float64 or device.type not in ("cpu", "cuda"):
+        return "reference"
+    if any(name in names for names in OFFERED[op].values()):
+        if reason := _why_not_on(name, device):
+            raise ValueError(f"{op}: the {name} back end cannot take tensors on {device}: {reason}")
+        return name
+    if device.type == "cuda" and op in _UNORDERED_SUMS and torch.are_deterministic_algorithms_enabled():
+        return "reference"
+    return _fastest(op, device)
+
+
+def describe(device: torch.device, dtype: torch.dtype = torch.float32) -> dict[str, str]:
+    """Each op's back end on `device`, as a call made now would choose it."""
+    return {op: choose(op, device, dtype, request.name) for op in OFFERED}
+
+
+@functools.cache
+def why_missing(name: str) -> str | None:
+    """Why a back end cannot run on this machine, or None if it can."""
+    if name == "cpu":
+        return native.why_missing()
+    if name == "triton":
+        if importlib.util.find_spec("triton") is None:
+            return "the triton package is not installed"
+        if not _interpreting() and not torch.cuda.is_available():
+            return "PyTorch sees no GPU (TRITON_INTERPRET=1 runs the kernels on the CPU, slowly)"
+    if name == "cuda":
+        if native.why_missing() is None and not hasattr(native.module(), "cuda"):
+            return "vtgfast was built without nvcc"
+        return native.why_missing() or (None if torch.cuda.is_available() else "PyTorch sees no GPU")
+    if name == "cudnn" and not torch.backends.cudnn.is_available():
+        return "PyTorch was built without cuDNN"
+    return None
+
+
+def _require(name: str, source: str) -> None:
+    if name not in BACKENDS:
+        raise ValueError(f"{source}: {name!r} is not a back end; choose from {', '.join(BACKENDS)}")
+    if reason := why_missing(name):
+        raise RuntimeError(f"{source}: the {name} back end cannot run: {reason}")
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@functools.cache
+def _why_not_on(name: str, device: torch.device) -> str | None:
+    if name == "triton" and _interpreting():
+        return None
+    if (name == "cpu") != (device.type == "cpu"):
+        return f"it runs on {'the CPU' if name == 'cpu' else 'a GPU'}"
+    oldest = {"triton": (8, 0), "cuda": (7, 5)}.get(name)
+    if oldest and (torch.version.hip or torch.cuda.get_device_capability(device) < oldest):
+        return f"it needs an NVIDIA GPU of compute capability {oldest[0]}.{oldest[1]} or later"
+    return None
+
+
+@functools.cache
+def _fastest(op: str, device: torch.device) -> str:
+    reasons = []
+    for name in OFFERED[op].get(device.type, ()):
+        reason = why_missing(name) or _why_not_on(name, device)
+        if reason is None:
+            return name
+        reasons.append(f"{name}: {reason}")
+    if reasons:
+        _warn_once(device.type, reasons[0])
+    return "reference"
+
+
+@functools.cache
+def _warn_once(device_type: str, reason: str) -> None:
+    message = f"vtgfast falls back to its slower PyTorch references on {device_type} tensors ({reason})"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

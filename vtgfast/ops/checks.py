@@ -1,0 +1,122 @@
+"""Argument checks that name the argument."""
+
+import math
+import numbers
+
+import torch
+from torch import Tensor
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+Shape = tuple[int | str, ...]  # a letter stands for any size
+
+
+def tensor(name: str, value: object, shape: Shape, like: Tensor | None = None) -> Tensor:
+    """`value`, if it is a dense tensor of this shape on the device of `like`."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
+    actual = value.shape
+    fits = len(actual) == len(shape)
+    for size, expected in zip(actual, shape, strict=False):
+        fits = fits and (isinstance(expected, str) or size == expected)
+    if not fits:
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(actual)}")
+    if like is not None and value.device != like.device:
+        raise ValueError(f"{name} is on {value.device}, but the other inputs are on {like.device}")
+    return value
+
+
+def floats(name: str, value: object, shape: Shape, like: Tensor | None = None) -> Tensor:
+    """A floating-point tensor, of the dtype of `like`. Autocast does not touch it."""
+    return _same_dtype(name, _floating(name, tensor(name, value, shape, like)), like)
+
+
+def features(name: str, value: object, shape: Shape, like: Tensor | None = None) -> Tensor:
+    """As `floats`, but cast to autocast's dtype first, where that is on."""
+    checked = _floating(name, tensor(name, value, shape, like))
+    device_type = checked.device.type
+    if checked.dtype != torch.float64 and autocasting(device_type):
+        checked = checked.to(torch.get_autocast_dtype(device_type))
+    return _same_dtype(name, checked, like)
+
+
+def optional_features(name: str, value: object, shape: Shape, like: Tensor) -> Tensor | None:
+    return None if value is None else features(name, value, shape, like)
+
+
+def mask(name: str, value: object, like: Tensor) -> Tensor | None:
+    """A boolean mask over the first two axes of `like`."""
+    if value is None:
+        return None
+    checked = tensor(name, value, (like.shape[0], like.shape[1]), like)
+    return checked if checked.dtype == torch.bool else checked != 0
+
+
+def lengths(name: str, value: object, like: Tensor) -> Tensor | None:
+    """One int64 length a sample, on the device it came on: that of `like`, or the CPU.
+
+    Lengths on the CPU must lie in [0, T]. Looking at others would stall the device, so callers clamp them.
+    """
+    if value is None:
+        return None
+    if isinstance(value, list | tuple):
+        if not all(isinstance(length, numbers.Integral) for length in value):
+            raise TypeError(f"{name} must hold integers")
+        value = torch.tensor(value, dtype=torch.int64)
+    on_cpu = isinstance(value, Tensor) and value.device.type == "cpu"
+    checked = tensor(name, value, (like.shape[0],), None if on_cpu else like)
+    if checked.dtype not in _INTEGERS:
+        raise TypeError(f"{name} must hold integers, not {checked.dtype}")
+    if on_cpu and type(checked) is Tensor and not torch.compiler.is_compiling():
+        for length in checked.tolist():
+            if not 0 <= length <= like.shape[1]:
+                raise ValueError(f"{name} must lie between 0 and {like.shape[1]}, but one is {length}")
+    return checked.long()
+
+
+def count(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+    number = int(value)
+    if not 0 <= number < 2**63:
+        raise ValueError(f"{name} must be at least 0 and fit 64 bits, not {number}")
+    return number
+
+
+def fraction(name: str, value: object) -> float:
+    number = _real(name, value)
+    if not 0 <= number <= 1:
+        raise ValueError(f"{name} must lie between 0 and 1, not {number}")
+    return number
+
+
+def positive(name: str, value: object) -> float:
+    number = _real(name, value)
+    if not 0 < number < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {number}")
+    return number
+
+
+def autocasting(device_type: str) -> bool:
+    return device_type != "meta" and torch.is_autocast_enabled(device_type)
+
+
+def _real(name: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    return float(value)
+
+
+def _floating(name: str, value: Tensor) -> Tensor:
+    if value.dtype not in _FLOATS:
+        raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, not {value.dtype}")
+    return value
+
+
+def _same_dtype(name: str, value: Tensor, like: Tensor | None) -> Tensor:
+    if like is not None and value.dtype != like.dtype:
+        raise TypeError(f"{name} is {value.dtype}, but the other inputs are {like.dtype}")
+    return value

@@ -1,0 +1,177 @@
+"""Registration and autograd, written once for every op.
+
+An op is three entries in `torch.ops.vtgfast`. `NAME` has the public arguments, picks a back end and
+carries the gradient. `NAME_forward` and `NAME_backward` are opaque to torch.compile and run the kernels.
+"""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from vtgfast.ops import backends, checks, ranges
+
+_LIBRARY = torch.library.Library("vtgfast", "DEF")
+_PACKAGES = {"cpu": "vtgfast.ops.cpu", "triton": "vtgfast.kernels", "cuda": "vtgfast.ops.cuda"}
+
+Tensors = Sequence[Tensor | None]
+
+
+class Kernels(Protocol):
+    """A back end's module for one op.
+
+    Inputs are checked, contiguous (but not aligned), not empty and of one float dtype; masks are boolean.
+    Autocast is off and the inputs' device is current. Every tensor handed back is contiguous and shares
+    memory with no other.
+    """
+
+    def allocate(self, inputs: Tensors, training: bool, *options: Any) -> tuple[list[Tensor], list[Tensor]]:
+        """Empty outputs, and empty tensors for `backward` to read. Also runs on fake, symbolic tensors."""
+
+    def forward(self, inputs: Tensors, outputs: list[Tensor], saved: list[Tensor], *options: Any) -> None:
+        """Fill `outputs` and `saved`."""
+
+    def backward(
+        self, inputs: Tensors, saved: list[Tensor], grads: Tensors, needs: list[bool], *options: Any
+    ) -> Tensors:
+        """One gradient an input, in its dtype; any not in `needs` may be None.
+
+        `grads` has one entry an output, None where that is unused. Outputs are not kept, so that callers
+        may change them in place. `saved` must survive, for a second backward pass.
+        """
+
+
+class FusedOp:
+    """One op: its reference, and its kernels in whichever back ends offer them."""
+
+    def __init__(
+        self, name: str, reference: Callable[..., Sequence[Tensor]], options: str = "", gradient: bool = True
+    ) -> None:
+        """`reference(*inputs, *options)` returns the outputs; `options` is the schema of the non-tensors."""
+        self.name, self._reference, self._gradient = name, reference, gradient
+        tail = f", {options}" if options else ""
+        self._forward_op = _opaque(
+            f"{name}_forward(str backend, Tensor?[] inputs, bool training{tail}) -> (Tensor[], Tensor[])",
+            self._run_forward,
+            self._allocate,
+        )
+        if gradient:
+            self._backward_op = _opaque(
+                f"{name}_backward(str backend, Tensor?[] inputs, Tensor[] saved, Tensor?[] grads, "
+                f"bool[] needs{tail}) -> Tensor[]",
+                self._run_backward,
+                _allocate_gradients,
+            )
+
+    def __call__(self, requested: str | None, inputs: Tensors, *options: Any) -> Sequence[Tensor]:
+        """Run on the `requested` back end. The first input decides the device and dtype."""
+        first = inputs[0]
+        assert first is not None
+        backend = backends.choose(self.name, first.device, first.dtype, requested)
+        if backend not in _PACKAGES or any(x is not None and x.numel() == 0 for x in inputs):
+            with _without_autocast(first):
+                return ranges.around(self.name, lambda *xs: self._reference(*xs, *options), inputs)
+
+        inputs = _contiguous(inputs)
+        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+            if self._gradient:
+                return _Differentiated.apply(self, backend, options, *inputs)
+            inputs = [x if x is None else x.detach() for x in inputs]
+        return self._forward_op(backend, inputs, False, *options)[0]
+
+    def _allocate(self, backend: str, inputs: Tensors, training: bool, *options: Any) -> Any:
+        return _kernels(backend, self.name).allocate(inputs, training, *options)
+
+    def _run_forward(self, backend: str, inputs: Any, training: bool, *options: Any) -> Any:
+        kernels = _kernels(backend, self.name)
+        with ranges.named(f"{self.name}.forward"), _on_device(inputs[0]), _without_autocast(inputs[0]):
+            inputs = _contiguous(inputs)
+            outputs, saved = kernels.allocate(inputs, training, *options)
+            kernels.forward(inputs, outputs, saved, *options)
+        return outputs, saved
+
+    def _run_backward(
+        self, backend: str, inputs: Any, saved: list[Tensor], grads: Tensors, needs: list[bool], *options: Any
+    ) -> list[Tensor]:
+        kernels = _kernels(backend, self.name)
+        with ranges.named(f"{self.name}.backward"), _on_device(inputs[0]), _without_autocast(inputs[0]):
+            inputs = _contiguous(inputs)
+            found = kernels.backward(inputs, saved, _contiguous(grads), needs, *options)
+            wanted = ((x, grad) for x, grad, needed in zip(inputs, found, needs, strict=True) if needed)
+            return [torch.zeros_like(x) if grad is None else grad for x, grad in wanted]
+
+
+def public_op(schema: str) -> Callable[[Callable[..., Any]], Any]:
+    """Register the decorated function, which calls a `FusedOp`, and replace it with the registered op."""
+
+    def register(function: Callable[..., Any]) -> Any:
+        name = _LIBRARY.define(schema)
+        _LIBRARY.impl(name, function, "CompositeImplicitAutograd")
+        return getattr(torch.ops.vtgfast, name).default
+
+    return register
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: FusedOp, backend: str, options: tuple[Any, ...], *inputs: Any) -> Any:
+        outputs, saved = op._forward_op(backend, inputs, True, *options)
+        ctx.call = op, backend, options
+        ctx.save_for_backward(*inputs, *saved)
+        ctx.set_materialize_grads(False)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        op, backend, options = ctx.call
+        # Grad mode is on only under create_graph=True. Carrying on would silently drop this op's term.
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{op.name}: the {backend} back end has no second-order gradient; "
+                'run the forward pass under vtgfast.use_backend("reference")'
+            )
+        needs, tensors = ctx.needs_input_grad[3:], ctx.saved_tensors
+        if all(grad is None for grad in grads):
+            return (None,) * len(ctx.needs_input_grad)
+        inputs, saved = tensors[: len(needs)], tensors[len(needs) :]
+        found = iter(op._backward_op(backend, inputs, saved, grads, needs, *options))
+        return None, None, None, *(next(found) if needed else None for needed in needs)
+
+
+def _opaque(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+    name = _LIBRARY.define(schema)
+    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"vtgfast::{name}", fake, lib=_LIBRARY)
+    return getattr(torch.ops.vtgfast, name).default
+
+
+def _allocate_gradients(
+    backend: str, inputs: Any, saved: list[Tensor], grads: Tensors, needs: list[bool], *options: Any
+) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x, needed in zip(inputs, needs, strict=True) if needed]
+
+
+@functools.cache
+def _kernels(backend: str, op: str) -> Kernels:
+    module: Any = importlib.import_module(f"{_PACKAGES[backend]}.{op}")
+    return module
+
+
+def _contiguous(tensors: Tensors) -> list[Any]:
+    # A compiler may hand over another layout than the one it traced.
+    return [x if x is None else x.contiguous() for x in tensors]
+
+
+def _on_device(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.device(x.device.index) if x.is_cuda else contextlib.nullcontext()
+
+
+def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    device_type = x.device.type
+    if checks.autocasting(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return contextlib.nullcontext()

@@ -1,0 +1,56 @@
+from typing import Any
+
+from torch import Tensor
+
+from vtgfast import reference
+from vtgfast.ops import backends, checks
+from vtgfast.ops.fused import FusedOp, public_op
+from vtgfast.reference.results import Spans
+
+
+def span_argmax(
+    start: Tensor,
+    end: Tensor,
+    *,
+    mask: Tensor | None = None,
+    max_length: int | None = None,
+    strict: bool = True,
+) -> Spans:
+    """The real frames s < e, with e - s <= max_length, that have the largest `start[s] + end[e]`.
+
+    With `strict=False`, s may equal e. Ties go to the smallest s, then e. With no such pair the result is
+    -1, -1, -inf, and with NaN on a real frame it is -1, -1, NaN. There is no gradient.
+
+    Shapes: start, end and mask [B, T]; each result [B].
+    """
+    return Spans(*_span_argmax(*check_spans(start, end, mask, max_length, strict), backends.request.name))
+
+
+def check_spans(
+    start: Tensor, end: Tensor, mask: Tensor | None, max_length: int | None, strict: bool
+) -> tuple[Tensor, Tensor, Tensor | None, int | None, bool]:
+    start = checks.floats("start", start, ("B", "T"))
+    end = checks.floats("end", end, tuple(start.shape), start)
+    if max_length is not None:
+        max_length = checks.count("max_length", max_length)
+    if strict not in (True, False):
+        raise TypeError(f"strict must be True or False, not {strict!r}")
+    return start, end, checks.mask("mask", mask, start), max_length, bool(strict)
+
+
+def _reference(
+    start: Tensor, end: Tensor, mask: Tensor | None, max_length: int | None, strict: bool
+) -> Spans:
+    return reference.span_argmax(start, end, mask=mask, max_length=max_length, strict=strict)
+
+
+_FUSED = FusedOp("span_argmax", _reference, "int? max_length, bool strict", gradient=False)
+
+
+@public_op(
+    "span_argmax(Tensor start, Tensor end, Tensor? mask, int? max_length, bool strict, str? backend) "
+    "-> (Tensor, Tensor, Tensor)"
+)
+def _span_argmax(*arguments: Any) -> tuple[Tensor, ...]:
+    *inputs, max_length, strict, backend = arguments
+    return tuple(_FUSED(backend, inputs, max_length, strict))
