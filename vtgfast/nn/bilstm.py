@@ -1,0 +1,54 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from vtgfast.ops import checks
+from vtgfast.ops.bilstm import bilstm, weight_shapes
+
+
+class BiLSTM(torch.nn.Module):
+    """A batch-first, bidirectional LSTM over ragged batches, with no packing.
+
+    Its results, state-dict keys and first weights are those of `torch.nn.LSTM` on a packed sequence.
+    """
+
+    def __init__(self, input_size: int, hidden_size: int, num_layers: int = 1, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.input_size = _at_least_one("input_size", input_size)
+        self.hidden_size = _at_least_one("hidden_size", hidden_size)
+        self.num_layers = _at_least_one("num_layers", num_layers)
+        self.dropout = checks.fraction("dropout", dropout)
+        shapes = weight_shapes(self.input_size, self.hidden_size, self.num_layers)
+        self._weight_names = tuple(shapes)
+        for name, shape in shapes.items():
+            self.register_parameter(name, torch.nn.Parameter(torch.empty(shape)))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = self.hidden_size**-0.5
+        for weight in self.parameters():
+            torch.nn.init.uniform_(weight, -bound, bound)
+
+    def forward(
+        self, x: Tensor, lengths: Tensor | Sequence[int] | None = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """`output, (h_n, c_n)`. Lengths come in any order, and a length of 0 gives zeros.
+
+        Shapes: x [B, T, input_size]; lengths [B]; output [B, T, 2 * hidden_size], zero in the padding;
+        h_n and c_n [2 * num_layers, B, hidden_size].
+        """
+        weights = [getattr(self, name) for name in self._weight_names]
+        output, h_n, c_n = bilstm(
+            x, lengths, weights, self.input_size, self.hidden_size, self.dropout, self.training
+        )
+        return output, (h_n, c_n)
+
+    def extra_repr(self) -> str:
+        return f"{self.input_size}, {self.hidden_size}, num_layers={self.num_layers}, dropout={self.dropout}"
+
+
+def _at_least_one(name: str, value: int) -> int:
+    if (number := checks.count(name, value)) == 0:
+        raise ValueError(f"{name} must be at least 1")
+    return number

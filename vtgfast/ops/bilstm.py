@@ -1,0 +1,76 @@
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from vtgfast.ops import backends, checks
+from vtgfast.ops.fused import FusedOp, public_op
+from vtgfast.reference.bilstm import WEIGHTS_PER_LAYER
+from vtgfast.reference.bilstm import bilstm as reference_bilstm
+
+
+def weight_shapes(input_size: int, hidden_size: int, num_layers: int) -> dict[str, tuple[int, ...]]:
+    """The names, order and shapes of a bidirectional `torch.nn.LSTM`'s parameters."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for layer in range(num_layers):
+        for suffix in (f"l{layer}", f"l{layer}_reverse"):
+            shapes[f"weight_ih_{suffix}"] = (4 * hidden_size, 2 * hidden_size if layer else input_size)
+            shapes[f"weight_hh_{suffix}"] = (4 * hidden_size, hidden_size)
+            shapes[f"bias_ih_{suffix}"] = (4 * hidden_size,)
+            shapes[f"bias_hh_{suffix}"] = (4 * hidden_size,)
+    return shapes
+
+
+def bilstm(
+    x: Tensor,
+    lengths: Tensor | Sequence[int] | None,
+    weights: Sequence[Tensor],
+    input_size: int,
+    hidden_size: int,
+    dropout: float,
+    training: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`output, h_n, c_n` for `vtgfast.nn.BiLSTM`; `weights` is in the order of `weight_shapes`."""
+    x = checks.features("x", x, ("B", "T", input_size))
+    # The weights stay uncast until a back end is chosen: cuDNN casts them as it joins them.
+    will_be_cast = checks.autocasting(x.device.type) and x.dtype != torch.float64
+    shapes = weight_shapes(input_size, hidden_size, len(weights) // WEIGHTS_PER_LAYER)
+    for (name, shape), weight in zip(shapes.items(), weights, strict=True):
+        checks.tensor(name, weight, shape, x)
+        if weight.dtype != x.dtype and not will_be_cast:
+            raise TypeError(f"x is {x.dtype}, but {name} is {weight.dtype}")
+    checked = checks.lengths("lengths", lengths, x)
+    return _bilstm(x, checked, weights, checks.fraction("dropout", dropout), training, backends.request.name)
+
+
+def _reference(x: Tensor, lengths: Tensor | None, *weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return reference_bilstm(x, weights, lengths=lengths)
+
+
+_LAYER = FusedOp("bilstm", _reference)
+
+
+@public_op(
+    "bilstm(Tensor x, Tensor? lengths, Tensor[] weights, float dropout, bool training, str? backend) "
+    "-> (Tensor, Tensor, Tensor)"
+)
+def _bilstm(
+    x: Tensor, lengths: Tensor | None, weights: list[Tensor], dropout: float, training: bool, backend: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    num_layers = len(weights) // WEIGHTS_PER_LAYER
+    if x.is_cuda and x.numel() and backends.choose("bilstm", x.device, x.dtype, backend) == "cudnn":
+        cudnn = importlib.import_module("vtgfast.ops.cudnn.bilstm")
+        return cudnn.bilstm(x, lengths, weights, weights[1].shape[1], num_layers, dropout, training)
+
+    last_h, last_c = [], []
+    for layer in range(num_layers):
+        if layer:
+            x = F.dropout(x, dropout, training)
+        own = weights[layer * WEIGHTS_PER_LAYER : (layer + 1) * WEIGHTS_PER_LAYER]
+        x, h, c = _LAYER(backend, [x, lengths, *(w if w.dtype == x.dtype else w.to(x.dtype) for w in own)])
+        last_h.append(h)
+        last_c.append(c)
+    return (x, h, c) if num_layers == 1 else (x, torch.cat(last_h), torch.cat(last_c))

@@ -1,0 +1,57 @@
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from vtgfast.reference.common import linear, real_positions, widen, zero_padding
+
+WEIGHTS_PER_LAYER = 8
+
+
+def bilstm(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    *,
+    lengths: Tensor | None = None,
+    dropout: float = 0.0,
+    training: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`output, h_n, c_n` of a bidirectional LSTM over the first `lengths[b]` frames of each row.
+
+    `weights` is in `torch.nn.LSTM`'s order: for each layer and direction, w_ih, w_hh, b_ih, b_hh.
+    """
+    mask = None
+    if lengths is not None:
+        mask = torch.arange(x.shape[1], device=x.device) < lengths.to(x.device)[:, None]
+    last_h, last_c = [], []
+    for first in range(0, len(weights), WEIGHTS_PER_LAYER):
+        if first:
+            x = F.dropout(x, dropout, training)
+        ahead = _one_way(x, mask, *weights[first : first + 4], reverse=False)
+        back = _one_way(x, mask, *weights[first + 4 : first + 8], reverse=True)
+        x = torch.cat([ahead[0], back[0]], -1).to(x.dtype)
+        last_h += [ahead[1], back[1]]
+        last_c += [ahead[2], back[2]]
+    return x, torch.stack(last_h).to(x.dtype), torch.stack(last_c).to(x.dtype)
+
+
+def _one_way(
+    x: Tensor, mask: Tensor | None, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor, b_hh: Tensor, *, reverse: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    projected = linear(zero_padding(x, mask), w_ih, widen(b_ih) + widen(b_hh))  # [B, T, 4H]
+    w_hh = widen(w_hh)
+    steps = list(zip(projected.unbind(1), real_positions(x, mask)[..., None].unbind(1), strict=True))
+
+    # Zeros that depend on every input, so that each has a gradient even with no frames.
+    nothing = (projected[:, :0] @ w_hh).sum(1)
+    h = c = nothing
+    states = []
+    for gates, real in reversed(steps) if reverse else steps:
+        i, f, g, o = (gates + F.linear(h, w_hh)).chunk(4, -1)
+        # Padding leaves the state alone, so the reverse pass starts at each row's own last frame.
+        c = torch.where(real, f.sigmoid() * c + i.sigmoid() * g.tanh(), c)
+        h = torch.where(real, o.sigmoid() * c.tanh(), h)
+        states.append(h)
+    output = torch.stack(states[::-1] if reverse else states, 1) if states else nothing[:, None][:, :0]
+    return zero_padding(output, mask), h, c
