@@ -1,0 +1,14 @@
+#include <pybind11/pybind11.h>
+
+#include "bindings/tensor.h"
+
+#ifdef VTGFAST_WITH_CUDA
+#include "bindings/cuda.h"
+#endif
+
+PYBIND11_MODULE(_C, module) {
+  module.doc() = "vtgfast's kernels. Tensors come as DLPack capsules, and the caller allocates the outputs.";
+#ifdef VTGFAST_WITH_CUDA
+  vtgfast::bind_cuda(module.def_submodule("cuda"));
+#endif
+}
