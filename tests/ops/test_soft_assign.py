@@ -1,0 +1,6 @@
+from tests.support.contract import GradientContract
+from tests.support.ops.soft_assign import OP
+
+
+class TestContract(GradientContract):
+    op = OP
