@@ -1,0 +1,52 @@
+"""Arguments and output that several commands share."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from vtgfast.training.recipe import parse_setting
+
+
+def add_features(parser: argparse.ArgumentParser, required: bool = False) -> None:
+    parser.add_argument(
+        "--features",
+        nargs="+",
+        action="extend",
+        default=[],
+        required=required,
+        metavar="P",
+        help="folders of <vid>.npz or <vid>.npy, joined by channel in this order; P::KEY picks an array",
+    )
+    parser.add_argument("--text", metavar="P", help="a GloVe text file")
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+
+
+def add_training_data(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--train", metavar="F", help="training queries (default: a synthetic set)")
+    add_features(parser)
+    parser.add_argument("--fps", type=float, metavar="X", help="the features' rate (default: from durations)")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="change a recipe key; may be repeated"
+    )
+
+
+def training_data(arguments: argparse.Namespace) -> dict[str, Any]:
+    """What `add_training_data` parsed, as keyword arguments."""
+    given = {name: getattr(arguments, name) for name in ("train", "features", "text", "fps", "device")}
+    return given | {"settings": dict(map(parse_setting, arguments.set))}
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, allow_nan=False))
+
+
+def print_table(rows: Sequence[Sequence[object]], labels: int = 1) -> None:
+    """The first `labels` columns to the left, the rest to the right; floats to two decimals."""
+    cells = [[f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (
+            cell.ljust(widths[i]) if i < labels else cell.rjust(widths[i]) for i, cell in enumerate(row)
+        )
+        print("  ".join(padded).rstrip())

@@ -1,0 +1,60 @@
+"""Parses the command line, and turns a user's mistake into one message and exit status 2."""
+
+import argparse
+import contextlib
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+
+from vtgfast._version import __version__
+from vtgfast.cli import evaluate, info, predict, profile, train
+from vtgfast.data.errors import InputError
+
+COMMANDS = {"train": train, "predict": predict, "evaluate": evaluate, "profile": profile, "info": info}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("vtgfast", description="Video temporal grounding on fused kernels.")
+    parser.add_argument("--version", action="version", version=f"vtgfast {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print the result as one JSON value")
+    arguments = parser.parse_args(argv)
+    try:
+        with _logging_to_stderr():
+            COMMANDS[arguments.command].run(arguments)
+    except BrokenPipeError:
+        return 141
+    except (InputError, OSError) as error:
+        message = (
+            f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+        )
+        print(f"vtgfast {arguments.command}: error: {message}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(f"vtgfast {arguments.command}: interrupted", file=sys.stderr)
+        return 130
+    return 0
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+@contextlib.contextmanager
+def _logging_to_stderr() -> Iterator[None]:
+    logger, handler = logging.getLogger("vtgfast"), logging.StreamHandler()
+    level = logger.level
+    handler.setFormatter(_Formatter())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

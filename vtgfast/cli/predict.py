@@ -1,0 +1,26 @@
+"""Write each query's ten best windows as Moment-DETR jsonl."""
+
+import argparse
+import logging
+
+from vtgfast import training
+from vtgfast.cli import common
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument("--queries", required=True, metavar="F", help="the queries; they need no labels")
+    common.add_features(parser, required=True)
+    parser.add_argument("--out", required=True, metavar="F", help="the file to write")
+    parser.add_argument("--checkpoint", choices=("best", "last"), default="best", help="default: best")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    names = ("queries", "features", "text", "out", "checkpoint", "device")
+    predictions = training.predict(arguments.run, **{name: getattr(arguments, name) for name in names})
+    if arguments.json:
+        common.print_json({"out": arguments.out, "queries": len(predictions)})
+    else:
+        log.info("%s: predictions for %d queries", arguments.out, len(predictions))

@@ -1,0 +1,42 @@
+"""Train a model; with no arguments, a demo on synthetic data."""
+
+import argparse
+import dataclasses
+
+from vtgfast import training
+from vtgfast.cli import common
+
+_BASELINES = {"fixed_window": "blind: best fixed window", "words_only": "blind: words alone"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    names = ", ".join(training.recipe_names())
+    parser.add_argument("recipe", nargs="?", metavar="RECIPE", help=f"{names} or a TOML file (default: span)")
+    common.add_training_data(parser)
+    parser.add_argument("--val", metavar="F", help="validation queries (default: a tenth of the videos)")
+    parser.add_argument("--out", metavar="RUN", help="a new run folder (default: runs/RECIPE-N)")
+    parser.add_argument("--resume", action="store_true", help="carry on the run in --out")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    data = common.training_data(arguments)
+    outcome = training.train(
+        arguments.recipe, val=arguments.val, out=arguments.out, resume=arguments.resume, **data
+    )
+    if arguments.json:
+        common.print_json(dataclasses.asdict(outcome))
+        return
+    rows = {
+        f"best (epoch {outcome.best_epoch})": outcome.best,
+        f"last (epoch {len(outcome.history)})": outcome.last,
+        **{_BASELINES[name]: scores for name, scores in outcome.baselines.items()},
+    }
+    kind = "Synthetic validation" if outcome.synthetic else "Validation"
+    print(f"{kind} scores, {outcome.protocol} protocol; the same set's {outcome.metric} chose the best epoch")
+    body = [[name, *(scores.get(metric, "-") for metric in outcome.best)] for name, scores in rows.items()]
+    common.print_table([["", *outcome.best], *body])
+    if any(
+        blind.get(outcome.metric, -1) >= outcome.best[outcome.metric] for blind in outcome.baselines.values()
+    ):
+        print(f"The model's {outcome.metric} is no better than a guess that never sees the video.")
+    print(f"The run is in {outcome.run}")

@@ -1,0 +1,120 @@
+"""Queries with their videos and words, in batches of similar length."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from vtgfast.data.batch import Batch, collate
+from vtgfast.data.errors import InputError
+from vtgfast.data.features import FeatureStore
+from vtgfast.data.queries import Query
+from vtgfast.data.words import TextOptions, Vocabulary
+
+log = logging.getLogger(__name__)
+
+POOL_BATCHES = 8  # sorting a larger pool pads less, but puts a video's queries in one batch more often
+
+
+class Crop(NamedTuple):
+    """The frames from `start` up to `stop` of one query's video."""
+
+    query: int
+    start: int
+    stop: int
+
+
+class Dataset:
+    def __init__(
+        self, queries: Sequence[Query], store: FeatureStore, vocabulary: Vocabulary, text: TextOptions
+    ) -> None:
+        self.queries, self.store = queries, store
+        self._vectors, self._words = vocabulary.vectors, vocabulary.encode(queries, text.max_words)
+        self._max_frames = store.options.max_frames
+        self.rates = np.array([store.rate(query) for query in queries])
+        self._whole_lengths = np.array([store.length(query.vid) for query in queries])
+        self.lengths = self._whole_lengths
+        if store.options.long_videos == "cut":
+            self.lengths = self.lengths.clip(max=self._max_frames)
+        # In seconds; a query that gives none lasts as long as its features.
+        ends = (self._whole_lengths / self.rates).tolist()
+        self.durations = np.array([query.duration or end for query, end in zip(queries, ends, strict=True)])
+
+    def __len__(self) -> int:
+        return len(self.queries)
+
+    def training_batches(self, size: int, rng: np.random.Generator, device: torch.device) -> Iterator[Batch]:
+        """One epoch. Each query draws one of its windows, and a long video a crop that holds it."""
+        order, groups = rng.permutation(len(self)), []
+        for pool in _chunks(order, size * POOL_BATCHES):
+            groups += _chunks(pool[np.argsort(self.lengths[pool], kind="stable")], size)
+        for group in rng.permutation(len(groups)):
+            crops, moments = zip(*(self._draw(index, rng) for index in groups[group]), strict=True)
+            yield self._collate(crops, np.stack(moments), device)
+
+    def inference_batches(self, size: int, device: torch.device) -> Iterator[tuple[list[Crop], Batch]]:
+        """Every frame of every query's video. A long one comes in crops that overlap by half or more."""
+        crops = []
+        for index, length in enumerate(self.lengths.tolist()):
+            spare = max(0, length - self._max_frames)
+            starts = np.linspace(0, spare, 1 + math.ceil(spare / (self._max_frames // 2))).round()
+            crops += [Crop(index, int(start), int(start) + length - spare) for start in starts]
+        crops.sort(key=lambda crop: crop.stop - crop.start)
+        for first in range(0, len(crops), size):
+            group = crops[first : first + size]
+            yield group, self._collate(group, None, device)
+
+    def report_labels(self, training: bool) -> None:
+        """Say which windows the model cannot be given, or cannot answer, as they stand."""
+        places: dict[str, list[str]] = {}
+        for index, query in enumerate(self.queries):
+            for start, end in np.array(query.windows).reshape(-1, 2) * self.rates[index]:
+                for fault in self._faults(index, start, end, training):
+                    places.setdefault(fault, []).append(query.where)
+        kind, total = "training" if training else "validation", sum(len(q.windows) for q in self.queries)
+        for fault, where in places.items():
+            log.warning("%d of %d %s windows %s (first: %s)", len(where), total, kind, fault, where[0])
+
+    def _faults(self, index: int, start: float, end: float, training: bool) -> Iterator[str]:
+        first, last = sorted((start, end))
+        if self.lengths[index] < min(last, self._whole_lengths[index]):
+            lost = "are lost" if first >= self.lengths[index] else "lose their end"
+            yield f"{lost} where the video is cut at {self._max_frames} frames"
+        elif min(last, self.lengths[index]) - max(first, 0) > self._max_frames:
+            yield f"exceed features.max_frames, {self._max_frames}; raise it, or set features.resample"
+        if start > end:
+            yield "are reversed" + (", and were swapped" if training else "")
+        if first < 0 or last > self._whole_lengths[index]:
+            yield "reach outside their video's frames" + (", and were clamped" if training else "")
+
+    def _draw(self, index: int, rng: np.random.Generator) -> tuple[Crop, np.ndarray]:
+        windows, length = self.queries[index].windows, int(self.lengths[index])
+        window = windows[rng.integers(len(windows)) if len(windows) > 1 else 0]
+        first, last = (min(max(time * self.rates[index], 0), length) for time in sorted(window))
+        start, size = 0, min(length, self._max_frames)
+        if length > size:
+            # For a moment longer than the crop the bounds swap, and the crop lies inside the moment.
+            low, high = sorted((min(int(last) + 1, length) - size, int(first)))
+            start = int(rng.integers(max(low, 0), min(high, length - size) + 1))
+        return Crop(index, start, start + size), np.array([max(first - start, 0), min(last - start, size)])
+
+    def _collate(self, crops: Sequence[Crop], moments: np.ndarray | None, device: torch.device) -> Batch:
+        videos = [self.store.read(self.queries[crop.query].vid)[crop.start : crop.stop] for crop in crops]
+        return collate(videos, [self._vectors[self._words[crop.query]] for crop in crops], moments, device)
+
+
+def hold_out(queries: Sequence[Query], share: float, seed: int) -> tuple[list[Query], list[Query]]:
+    """The queries to train on, and those of a seeded `share` of the videos."""
+    videos = sorted({query.vid for query in queries})
+    if len(videos) < 2:
+        raise InputError(f"{queries[0].where}: one video is too few to hold some out; give --val")
+    chosen = np.random.default_rng(seed).permutation(len(videos))[: max(1, round(share * len(videos)))]
+    held = {videos[index] for index in chosen}
+    return [q for q in queries if q.vid not in held], [q for q in queries if q.vid in held]
+
+
+def _chunks(items: np.ndarray, size: int) -> list[np.ndarray]:
+    return [items[first : first + size] for first in range(0, len(items), size)]

@@ -1,0 +1,147 @@
+"""Sentences as word vectors."""
+
+import dataclasses
+import logging
+import re
+import unicodedata
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from vtgfast.data.errors import InputError, brief, some
+from vtgfast.data.files import PathLike, read_lines
+from vtgfast.data.queries import Query
+
+log = logging.getLogger(__name__)
+
+DRAWN_WIDTH = 300
+
+
+@dataclasses.dataclass(frozen=True)
+class TextOptions:
+    """A recipe's [text] table."""
+
+    max_words: int = dataclasses.field(default=64, metadata={"min": 1})
+    unknown: Literal["drop", "draw"] = "drop"
+
+
+def tokenize(text: str) -> list[str]:
+    """Lower-case words; punctuation counts as a space."""
+    kept = (c if unicodedata.category(c)[0] in "LMN" else " " for c in _fold(text).lower())
+    return "".join(kept).split()
+
+
+def _fold(text: str) -> str:
+    return text if text.isascii() else unicodedata.normalize("NFKC", text)
+
+
+def read_glove(path: PathLike, wanted: Iterable[str]) -> tuple[dict[str, np.ndarray], int]:
+    """The vectors that a GloVe text file has for the `wanted` words, and their width."""
+    if Path(path).is_dir():
+        raise InputError(f"{path}: expected a GloVe text file, not a folder")
+    remaining, found, width = set(wanted), {}, 0
+    for number, line in enumerate(read_lines(path), 1):
+        parts = line.split(None, 1)
+        if not parts or (width and _fold(parts[0]) not in remaining):
+            continue
+        word, values = _fold(parts[0]), line.split()[1:]
+        if not width and re.fullmatch(r"\s*\d+\s+\d+\s*", line):  # word2vec's header
+            continue
+        if width and len(values) > width and _vector(values[:1]) is None:  # an entry with a space in it
+            continue
+        vector = _vector(values)
+        if vector is None or not values or len(values) != (width or len(values)):
+            expected = f"a word and {width or 'its'} finite numbers, with spaces between"
+            raise InputError(f"{path}, line {number}: expected {expected}, not {brief(line.strip())}")
+        width = len(values)
+        if word in remaining:
+            found[word] = vector
+            remaining.remove(word)
+        if not remaining:
+            break
+    if not width:
+        raise InputError(f"{path}: the file has no word vectors")
+    return found, width
+
+
+def _vector(values: list[str]) -> np.ndarray | None:
+    try:
+        with np.errstate(over="ignore"):
+            vector = np.array(values, dtype=np.float32)
+    except ValueError:
+        return None
+    return vector if np.isfinite(vector).all() else None
+
+
+class Vocabulary:
+    """Words and their frozen vectors, [words, width]. Unless `from_glove`, all of them are random draws."""
+
+    def __init__(self, words: Sequence[str], vectors: np.ndarray, from_glove: bool) -> None:
+        self.words, self.vectors, self.from_glove = list(words), vectors, from_glove
+        self._rows = {word: row for row, word in enumerate(words)}
+
+    @property
+    def width(self) -> int:
+        return self.vectors.shape[1]
+
+    @classmethod
+    def build(
+        cls, train: Sequence[Query], val: Sequence[Query], glove: PathLike | None, options: TextOptions
+    ) -> "Vocabulary":
+        """Every word that has a vector. Only training words can be given a drawn one."""
+        trained = _words(train)
+        found: dict[str, np.ndarray] = {}
+        width = DRAWN_WIDTH
+        if glove is None:
+            log.warning("no --text: each word gets a random vector, so words unseen in training mean nothing")
+        else:
+            found, width = read_glove(glove, trained | _words(val))
+            if not trained & found.keys():
+                raise InputError(f"{glove}: none of the training queries' words has a vector here")
+        if glove is None or options.unknown == "draw":
+            found |= {word: _draw(word, width) for word in trained - found.keys()}
+        if not found:
+            raise InputError(f"{train[0].where}: none of the training queries has a word")
+        words = sorted(found)
+        return cls(words, np.stack([found[word] for word in words]), glove is not None)
+
+    def extended(self, queries: Sequence[Query], glove: PathLike) -> "Vocabulary":
+        """This vocabulary, and the new words of `queries` that `glove` has."""
+        if not self.from_glove:
+            raise InputError(f"{glove}: the run was trained without --text, so it cannot use these vectors")
+        found, width = read_glove(glove, _words(queries))
+        if width != self.width:
+            raise InputError(f"{glove}: the vectors are {width} wide, but the run's are {self.width} wide")
+        known = [word for word in found if word in self._rows]
+        same = sum(np.allclose(found[word], self.vectors[self._rows[word]], atol=1e-3) for word in known)
+        if 2 * same < len(known):
+            raise InputError(f"{glove}: these are not the word vectors that the run was trained with")
+        new = sorted(found.keys() - self._rows.keys())
+        return Vocabulary(self.words + new, np.vstack([self.vectors, *(found[w] for w in new)]), True)
+
+    def encode(self, queries: Sequence[Query], max_words: int) -> list[np.ndarray]:
+        """Each query's rows of `vectors`. What is lost on the way is reported."""
+        sentences = [tokenize(query.text) for query in queries]
+        rows = [[self._rows[word] for word in words if word in self._rows] for words in sentences]
+        dropped = Counter(word for words in sentences for word in words if word not in self._rows)
+        if dropped:
+            log.warning(
+                "words with no vector are dropped: %s", some((w for w, _ in dropped.most_common()), 10)
+            )
+        if empty := [query for query, row in zip(queries, rows, strict=True) if not row]:
+            log.warning("queries with no known word: %d (first: %s)", len(empty), empty[0].where)
+        if long := [query for query, row in zip(queries, rows, strict=True) if len(row) > max_words]:
+            log.warning("queries cut to %d words: %d (first: %s)", max_words, len(long), long[0].where)
+        return [np.array(row[:max_words], dtype=np.int64) for row in rows]
+
+
+def _words(queries: Sequence[Query]) -> set[str]:
+    return {word for query in queries for word in tokenize(query.text)}
+
+
+def _draw(word: str, width: int) -> np.ndarray:
+    return np.random.default_rng(zlib.crc32(word.encode())).uniform(-3, 3, width).astype(np.float32)

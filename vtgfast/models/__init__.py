@@ -1,0 +1,9 @@
+"""The grounding models, and what the training loop asks of one."""
+
+from vtgfast.models.interface import Model, ModelOptions, Moments
+from vtgfast.models.span import SpanModel, SpanOptions
+
+# A recipe's `model.family` picks the dataclass that checks the rest of its [model] table.
+FAMILIES: dict[str, type[ModelOptions]] = {"span": SpanOptions}
+
+__all__ = ["FAMILIES", "Model", "ModelOptions", "Moments", "SpanModel", "SpanOptions"]

@@ -1,0 +1,71 @@
+"""Compares each frame with the sentence before any LSTM, which lets a few thousand labels suffice."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from vtgfast.data.batch import Batch
+
+
+class EarlyMatch(torch.nn.Module):
+    """Gives what the LSTMs read in place of the features, [B, T, output_size], and match logits, [B, T].
+
+    A frame reaches the LSTMs only through its product with the sentence, so they have little to recognise
+    a training video by. Three cues go with it: the logit, the change from the frame before, and the position.
+    """
+
+    frame_scale: Tensor
+    word_mean: Tensor
+    word_scale: Tensor
+
+    def __init__(self, feature_size: int, word_size: int, size: int, dropout: float) -> None:
+        super().__init__()
+        self.output_size = size + 4
+        self.frame = torch.nn.Linear(feature_size, size, bias=False)
+        self.sentence = torch.nn.Linear(word_size, size)
+        self.dropout = torch.nn.Dropout(dropout)
+        self.register_buffer("frame_scale", torch.ones(feature_size))
+        self.register_buffer("word_mean", torch.zeros(word_size))
+        self.register_buffer("word_scale", torch.ones(word_size))
+
+    def calibrate(self, batches: Iterable[Batch]) -> None:
+        """Measure what standardises the centred frames and the mean word vectors."""
+        squares, frames, sentences = torch.zeros_like(self.frame_scale, dtype=torch.float64), 0, []
+        for batch in batches:
+            squares += _centred(batch.frames, batch.frame_mask).double().square().sum((0, 1))
+            frames += int(batch.frame_lengths.sum())
+            sentences.append(_mean(batch.words, batch.word_mask))
+        variance, mean = torch.var_mean(torch.cat(sentences), 0, correction=0)
+        self.frame_scale.copy_(_inverse_deviation(squares / frames))
+        self.word_scale.copy_(_inverse_deviation(variance))
+        self.word_mean.copy_(mean)
+
+    def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        mask = batch.frame_mask
+        frames = _centred(batch.frames, mask) * self.frame_scale
+        sentence = (_mean(batch.words, batch.word_mask) - self.word_mean) * self.word_scale
+        product = self.frame(self.dropout(frames)) * self.sentence(self.dropout(sentence))[:, None]
+        logits = product.sum(2, dtype=torch.float32) * product.shape[2] ** -0.5
+
+        change = torch.linalg.vector_norm(frames.diff(dim=1), dim=2) * frames.shape[2] ** -0.5
+        change = F.pad(change * mask[:, 1:], (1, 1))
+        position = (mask.cumsum(1) - 0.5) / mask.sum(1, keepdim=True)
+        cues = torch.stack([logits, change[:, :-1], change[:, 1:], 4 * position - 2], 2)
+        return torch.cat([self.dropout(product), cues.to(product.dtype)], 2), logits
+
+
+def _mean(x: Tensor, mask: Tensor) -> Tensor:
+    return x.sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+
+
+def _centred(frames: Tensor, mask: Tensor) -> Tensor:
+    """What all of a video's frames share says nothing about when."""
+    return (frames - _mean(frames, mask)[:, None]) * mask[:, :, None]
+
+
+def _inverse_deviation(variance: Tensor) -> Tensor:
+    # The floor keeps a channel that hardly varies in training from swamping the rest later.
+    floored = variance + 0.01 * variance.mean()
+    return torch.where(floored > 0, floored.rsqrt(), 1.0)

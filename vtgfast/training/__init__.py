@@ -1,0 +1,19 @@
+"""The loop, recipes and run folders, and the functions behind the commands."""
+
+from vtgfast.training.environment import info
+from vtgfast.training.inference import predict
+from vtgfast.training.loop import Outcome, train
+from vtgfast.training.profiling import Profile, profile
+from vtgfast.training.recipe import Recipe, load_recipe, recipe_names
+
+__all__ = [
+    "Outcome",
+    "Profile",
+    "Recipe",
+    "info",
+    "load_recipe",
+    "predict",
+    "profile",
+    "recipe_names",
+    "train",
+]

@@ -1,0 +1,48 @@
+"""What vtgfast finds on this machine."""
+
+import contextlib
+import importlib.metadata
+import platform
+from typing import Any
+
+import torch
+
+from vtgfast._version import __version__
+from vtgfast.ops import backends, cpu
+from vtgfast.training import devices
+from vtgfast.training.recipe import recipe_names
+
+
+def info() -> dict[str, Any]:
+    """Versions, the CPU's instruction set, each op's back end by device, and why a back end is missing."""
+    default = devices.pick_device(None)
+    ops = {default.type: backends.describe(default)}
+    if default.type == "cuda":
+        with contextlib.suppress(ValueError):  # a GPU's back end is forced
+            ops["cpu"] = backends.describe(torch.device("cpu"))
+    missing = {
+        name: why for name in ("cpu", "triton", "cuda", "cudnn") if (why := backends.why_missing(name))
+    }
+    return {
+        "versions": {
+            "vtgfast": __version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "numpy": _version("numpy"),
+            "triton": _version("triton"),
+            "cuda": torch.version.cuda,
+        },
+        "instruction_set": None if "cpu" in missing else cpu.instruction_set(),
+        "threads": torch.get_num_threads(),
+        "gpu": torch.cuda.get_device_name(default) if default.type == "cuda" else None,
+        "ops": ops,
+        "missing": missing,
+        "recipes": recipe_names(),
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,143 @@
+"""Where a training step's time goes."""
+
+import bisect
+import dataclasses
+import itertools
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from vtgfast.data.errors import InputError
+from vtgfast.data.files import PathLike
+from vtgfast.data.synthetic import write_synthetic
+from vtgfast.ops import backends
+from vtgfast.ops.ranges import named, use_ranges
+from vtgfast.training import devices
+from vtgfast.training.preparation import Data, build_trainer, given_sources, load_data, seed_epoch
+from vtgfast.training.recipe import Recipe, load_recipe
+from vtgfast.training.trainer import PHASES, Trainer
+
+SYNTHETIC_BATCHES = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    """One named range, per step. `device_ms` is the GPU's work launched inside it; None on a CPU."""
+
+    calls: float
+    host_ms: float
+    device_ms: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    device: str
+    precision: str
+    synthetic: bool
+    steps: int
+    step: Timing
+    phases: dict[str, Timing]
+    ops: dict[str, Timing]
+    backends: dict[str, str]
+    trace: str
+
+
+def profile(
+    recipe: PathLike | Recipe,
+    *,
+    train: PathLike | None = None,
+    features: PathLike | Sequence[PathLike] = (),
+    fps: float | None = None,
+    text: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    steps: int = 5,
+    out: PathLike = "trace.json",
+    device: str | torch.device | None = None,
+) -> Profile:
+    """Time `steps` training steps by phase and op, and write their Chrome trace to `out`.
+
+    With no data, a synthetic set of the recipe's shape stands in.
+    """
+    if steps < 1:
+        raise InputError(f"--steps must be at least 1, not {steps}")
+    if Path(out).suffix != ".json" or Path(out).is_dir():
+        raise InputError(f"--out must be a .json file, not {out}")
+    device, recipe = devices.pick_device(device), load_recipe(recipe, settings)
+    sources = given_sources(train, None, features, text, fps)
+    Path(out).parent.mkdir(parents=True, exist_ok=True)
+    Path(out).touch()  # the profiler would only log a path that it cannot write
+    with tempfile.TemporaryDirectory() as scratch, devices.working_on(device):
+        if sources is None:
+            shape = dataclasses.replace(
+                recipe.synthetic, videos=SYNTHETIC_BATCHES * recipe.batch_size * 5 // 8
+            )
+            sources = write_synthetic(Path(scratch), shape)
+        data = load_data(sources, recipe)
+        trainer = build_trainer(recipe, data, device)
+        activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.type == "cuda")
+        with use_ranges():
+            _run_steps(trainer, data, steps)  # the same batches, so that nothing is compiled while timed
+            with torch.profiler.profile(activities=activities, acc_events=True) as profiler:
+                _run_steps(trainer, data, steps)
+    profiler.export_chrome_trace(str(out))
+
+    events = json.loads(Path(out).read_text(encoding="utf-8", errors="replace"), strict=False)["traceEvents"]
+    timings = summarize(events, steps, device.type == "cuda")
+    chosen = backends.describe(device)
+    ops = {name: timing for name, timing in timings.items() if name.partition(".")[0] in chosen}
+    return Profile(
+        device=str(device),
+        precision=trainer.precision,
+        synthetic=sources.synthetic,
+        steps=steps,
+        step=timings["step"],
+        phases={name: timings[name] for name in PHASES if name in timings},
+        ops=dict(sorted(ops.items(), key=lambda item: -(item[1].device_ms or item[1].host_ms))),
+        backends=chosen,
+        trace=str(out),
+    )
+
+
+def _run_steps(trainer: Trainer, data: Data, steps: int) -> None:
+    recipe, device = trainer.recipe, trainer.device
+    rng = seed_epoch(recipe.seed, 1)
+    epochs = (data.train.training_batches(recipe.batch_size, rng, device) for _ in itertools.count())
+    batches = itertools.chain.from_iterable(epochs)
+    for _ in range(steps):
+        with named("step"):
+            trainer.step(batches)
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def summarize(events: list[dict[str, Any]], steps: int, on_gpu: bool) -> dict[str, Timing]:
+    """Each named range of a Chrome trace.
+
+    A kernel counts for the ranges that were open when it was launched, on any thread: a GPU's backward
+    pass runs on another thread than the one that waits in the "backward" range.
+    """
+
+    def of_kind(*kinds: str) -> list[dict[str, Any]]:
+        return [event for event in events if event.get("ph") == "X" and event.get("cat") in kinds]
+
+    launched = {e.get("args", {}).get("correlation"): e["ts"] for e in of_kind("cuda_runtime", "cuda_driver")}
+    work = sorted(
+        (launched[link], event["dur"])
+        for event in of_kind("kernel", "gpu_memcpy", "gpu_memset")
+        if (link := event.get("args", {}).get("correlation", -1)) in launched
+    )
+    times, done = [time for time, _ in work], [0, *itertools.accumulate(length for _, length in work)]
+    ranges: dict[str, list[tuple[float, float]]] = {}
+    for event in of_kind("user_annotation"):
+        first, last = (bisect.bisect_left(times, time) for time in (event["ts"], event["ts"] + event["dur"]))
+        ranges.setdefault(event["name"], []).append((event["dur"], done[last] - done[first]))
+    timings = {}
+    for name, calls in ranges.items():
+        host, device = (sum(microseconds) / 1000 / steps for microseconds in zip(*calls, strict=True))
+        timings[name] = Timing(len(calls) / steps, host, device if on_gpu else None)
+    return timings

@@ -1,0 +1,126 @@
+"""Recipes: everything about a training run but its data."""
+
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from vtgfast.data.errors import InputError, suggest
+from vtgfast.data.features import FeatureOptions
+from vtgfast.data.files import PathLike, read_lines
+from vtgfast.data.synthetic import SyntheticOptions
+from vtgfast.data.words import TextOptions
+from vtgfast.metrics.recall import PROTOCOLS
+from vtgfast.models import FAMILIES, ModelOptions, SpanOptions
+from vtgfast.training import schema
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+FORMAT = 1
+_BUILT_IN = Path(__file__).with_name("recipes")
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    epochs: int = dataclasses.field(default=30, metadata={"min": 1})
+    batch_size: int = dataclasses.field(default=32, metadata={"min": 1})
+    seed: int = 0
+    precision: Literal["auto", "fp16", "bf16", "fp32"] = "auto"
+    optimizer: Literal["adam", "adamw"] = "adam"
+    learning_rate: float = dataclasses.field(default=1e-3, metadata={"above": 0})
+    epsilon: float = dataclasses.field(default=1e-6, metadata={"above": 0})
+    weight_decay: float = 1e-4
+    drop_after: int = 0
+    clip_norm: float = 0.0
+    average_epochs: float = 0.0
+    protocol: str = "standard"
+    metric: str = "mIoU"
+    nms_iou: float = dataclasses.field(default=0.5, metadata={"above": 0, "below": 1})
+    model: ModelOptions = dataclasses.field(default_factory=SpanOptions)
+    features: FeatureOptions = dataclasses.field(default_factory=FeatureOptions)
+    text: TextOptions = dataclasses.field(default_factory=TextOptions)
+    synthetic: SyntheticOptions = dataclasses.field(default_factory=SyntheticOptions)
+
+    def to_toml(self) -> str:
+        """Every key, so that the file means the same whatever the defaults become."""
+        lines, table = [f"format = {FORMAT}"], ""
+        for key, value in schema.keys(self):
+            prefix, _, name = key.rpartition(".")
+            if prefix != table:
+                lines.append(f"\n[{(table := prefix)}]")
+            lines.append(f"{name} = {json.dumps(value)}")
+        return "\n".join(lines) + "\n"
+
+
+def recipe_names() -> list[str]:
+    """The built-in recipes."""
+    return sorted(path.stem for path in _BUILT_IN.glob("*.toml"))
+
+
+def load_recipe(recipe: PathLike | Recipe, settings: Mapping[str, Any] | None = None) -> Recipe:
+    """A built-in recipe by name, or a TOML file, with `settings` such as `{"model.blocks": 1}` on top."""
+    entries = _from("recipe", dict(schema.keys(recipe))) if isinstance(recipe, Recipe) else _read(recipe)
+    entries |= _from("--set", settings or {})
+
+    family, source = entries.get("model.family", ("span", ""))
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise InputError(f"{source}: model.family {family!r} is unknown; {suggest(str(family), FAMILIES)}")
+    result = Recipe(model=FAMILIES[family](family))
+    known = [key for key, _ in schema.keys(result)]
+    for key, (value, source) in entries.items():
+        if key not in known:
+            elsewhere = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
+            hint = f"did you mean {elsewhere[0]!r}?" if elsewhere else suggest(key, known)
+            raise InputError(f"{source}: {key!r} is not a recipe key; {hint}")
+        result = schema.assign(result, key.split("."), value, f"{source}: {key}")
+
+    def require(key: str, value: str, choices: list[str]) -> None:
+        if value not in choices:
+            raise InputError(
+                f"{entries[key][1]}: {key} cannot be {value!r}; choose from {', '.join(choices)}"
+            )
+
+    require("protocol", result.protocol, list(PROTOCOLS))
+    require("metric", result.metric, PROTOCOLS[result.protocol].metrics)
+    return result
+
+
+def parse_setting(setting: str) -> tuple[str, Any]:
+    """KEY=VALUE, where the value is TOML, or else text that needs no quotes."""
+    key, equals, value = setting.partition("=")
+    if not equals:
+        raise InputError(f"--set takes KEY=VALUE, not {setting!r}")
+    try:
+        return key.strip(), tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key.strip(), value.strip()
+
+
+def _from(source: str, table: Mapping[str, Any]) -> dict[str, tuple[Any, str]]:
+    return {key: (value, source) for key, value in schema.flatten(table)}
+
+
+def _read(recipe: PathLike) -> dict[str, tuple[Any, str]]:
+    """Each key's value and the file that it came from."""
+    name, names = os.fspath(recipe), recipe_names()
+    path = _BUILT_IN / f"{name}.toml" if name in names else Path(name)
+    if not path.exists():
+        raise InputError(f"{name}: no such file or built-in recipe; {suggest(name, names)}")
+    try:
+        table = tomllib.loads("".join(read_lines(path)))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{name}: not valid TOML: {error}") from None
+    if not table:
+        raise InputError(f"{name}: the recipe is empty")
+    if (version := table.pop("format", FORMAT)) != FORMAT:
+        raise InputError(f"{name}: the recipe has format {version!r}, but this vtgfast reads format {FORMAT}")
+    base = table.pop("base", None)
+    if base is not None and base not in names:
+        raise InputError(f"{name}: base {base!r} is not a built-in recipe; {suggest(str(base), names)}")
+    return ({} if base is None else _read(base)) | _from(name, table)

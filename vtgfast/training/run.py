@@ -1,0 +1,103 @@
+"""A run folder: all that prediction needs, and what training needs to resume."""
+
+import itertools
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from vtgfast._version import __version__
+from vtgfast.data.errors import InputError
+from vtgfast.data.files import PathLike, field, read_records, replacing
+from vtgfast.data.words import Vocabulary
+from vtgfast.training.recipe import Recipe, load_recipe
+
+FORMAT = 1
+
+
+class Run:
+    def __init__(self, folder: PathLike) -> None:
+        self.folder = Path(folder)
+
+    @classmethod
+    def new(cls, folder: PathLike | None, name: str) -> "Run":
+        """Make `folder`, which must be absent or empty; by default the first free runs/NAME-N."""
+        if folder is None:
+            for number in itertools.count(1):
+                try:
+                    (path := Path("runs", f"{name}-{number}")).mkdir(parents=True)
+                except FileExistsError:
+                    continue
+                return cls(path)
+        assert folder is not None
+        cls.require_free(folder)
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        return cls(folder)
+
+    @staticmethod
+    def require_free(folder: PathLike) -> None:
+        path = Path(folder)
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise InputError(f"{path} exists and is never overwritten; give another --out, or --resume")
+
+    def describe(self, recipe: Recipe, vocabulary: Vocabulary, manifest: Mapping[str, Any]) -> None:
+        """Write everything but the weights. run.json comes last, and makes the folder a run."""
+        with replacing(self.folder / "recipe.toml") as path:
+            path.write_text(recipe.to_toml(), encoding="utf-8")
+        notes = {"words": vocabulary.words, "from_glove": vocabulary.from_glove}
+        self.save("vocabulary", {"vectors": torch.from_numpy(vocabulary.vectors)}, notes)
+        with replacing(self.folder / "run.json") as path:
+            content = {"format": FORMAT, "vtgfast": __version__, **manifest}
+            path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+    def manifest(self) -> dict[str, Any]:
+        path = self.folder / "run.json"
+        if not path.is_file():
+            raise InputError(f"{self.folder}: not a run folder, as it has no run.json")
+        manifest = read_records(path)[0][1]
+        _require_format(path, manifest.get("format"))
+        features = field(manifest, "features", dict, str(path))
+        widths, fps = field(features, "widths", list, str(path)), features.get("fps")
+        if not isinstance(fps, int | float) or not all(isinstance(width, int) for width in widths):
+            raise InputError(f"{path}: 'features' must have a number as 'fps' and whole numbers as 'widths'")
+        return manifest
+
+    def recipe(self) -> Recipe:
+        return load_recipe(self.folder / "recipe.toml")
+
+    def vocabulary(self) -> Vocabulary:
+        tensors, notes = self.load("vocabulary")
+        return Vocabulary(notes["words"], tensors["vectors"].numpy(), notes["from_glove"])
+
+    def has(self, name: str) -> bool:
+        return (self.folder / f"{name}.safetensors").is_file()
+
+    def save(self, name: str, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
+        # Copies, because cuDNN keeps an LSTM's weights in one buffer and safetensors refuses shared memory.
+        copies = {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()}
+        metadata = {"vtgfast": json.dumps({"format": FORMAT, **notes})}
+        with replacing(self.folder / f"{name}.safetensors") as path:
+            path.write_bytes(safetensors.torch.save(copies, metadata))
+
+    def load(self, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        path = self.folder / f"{name}.safetensors"
+        if not self.has(name):
+            raise InputError(f"{path}: no such file; did the run finish an epoch?")
+        try:
+            with safetensors.safe_open(path, "pt") as file:
+                notes = json.loads((file.metadata() or {}).get("vtgfast", "{}"))
+                tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
+        except (safetensors.SafetensorError, ValueError) as error:
+            raise InputError(f"{path}: the file is damaged ({error})") from None
+        _require_format(path, notes.get("format"))
+        return tensors, notes
+
+
+def _require_format(path: Path, version: object) -> None:
+    if version != FORMAT:
+        raise InputError(f"{path}: it has format {version!r}, but this vtgfast reads format {FORMAT}")

@@ -1,0 +1,103 @@
+"""One training step, and the state that steps change."""
+
+import copy
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from vtgfast.data.batch import Batch
+from vtgfast.models import Model
+from vtgfast.ops.ranges import named
+from vtgfast.training import devices
+from vtgfast.training.recipe import Recipe
+
+PHASES = ("load", "forward", "backward", "optimizer", "average")
+
+
+class Trainer:
+    """A model with its optimiser. Nothing in a step waits for the GPU."""
+
+    def __init__(self, model: Model, recipe: Recipe, steps_per_epoch: int, device: torch.device) -> None:
+        self.recipe, self.device, self.steps_per_epoch = recipe, device, steps_per_epoch
+        self.precision = devices.training_precision(recipe.precision, device)
+        self.steps = 0
+        # `result` is what is validated and saved: a moving average of the weights, or the model itself.
+        self.result = copy.deepcopy(model).to(device) if recipe.average_epochs else model
+        self.model = model.to(device)
+        self._weights: list[Tensor] = list(self.model.parameters())
+        self._averages: list[Tensor] = list(self.result.parameters())
+        optimizer = torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam
+        # A fused optimiser skips an overflowed step on the device; any other makes the scaler ask the host.
+        self.optimizer = optimizer(
+            self._weights,
+            recipe.learning_rate,
+            eps=recipe.epsilon,
+            weight_decay=recipe.weight_decay,
+            fused=True,
+        )
+        self.scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=self.precision == "fp16")
+
+    @property
+    def learning_rate(self) -> float:
+        """Of the next step."""
+        dropped = 0 < self.recipe.drop_after <= self.steps // self.steps_per_epoch
+        return self.recipe.learning_rate * (0.1 if dropped else 1)
+
+    def step(self, batches: Iterator[Batch]) -> dict[str, Tensor]:
+        """Train on the next batch. The losses stay on the device."""
+        if not self.model.training:
+            self.model.train()
+        with named("load"):
+            batch = next(batches)
+        with named("forward"), devices.autocast(self.precision, self.device):
+            losses = self.model.losses(batch)
+            total = torch.stack(list(losses.values())).sum()
+        with named("backward"):
+            self.scaler.scale(total).backward()
+        with named("optimizer"):
+            self._update()
+        self.steps += 1
+        if self.result is not self.model:
+            with named("average"), torch.no_grad():
+                # The horizon grows with the run at first, so that the random start is soon forgotten.
+                horizon = min(self.recipe.average_epochs * self.steps_per_epoch, self.steps / 4)
+                torch._foreach_lerp_(self._averages, self._weights, 1 / max(horizon, 1))
+        return {name: loss.detach() for name, loss in losses.items()}
+
+    def _update(self) -> None:
+        if self.recipe.clip_norm:
+            self.scaler.unscale_(self.optimizer)
+            torch.nn.utils.clip_grad_norm_(self._weights, self.recipe.clip_norm, foreach=True)
+        self.optimizer.param_groups[0]["lr"] = self.learning_rate
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+    def state(self) -> dict[str, Tensor]:
+        """All that `restore` needs to carry on as if never stopped."""
+        state = {"steps": torch.tensor(self.steps)}
+        for prefix, module in self._modules().items():
+            state |= module.state_dict(prefix=prefix)
+        for index, moments in self.optimizer.state_dict()["state"].items():
+            state |= {f"optimizer.{index}.{name}": value for name, value in moments.items()}
+        for name, value in self.scaler.state_dict().items():
+            state[f"scaler.{name}"] = torch.tensor(
+                value, dtype=torch.float64 if type(value) is float else None
+            )
+        return state
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        def under(prefix: str) -> dict[str, Tensor]:
+            return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+
+        self.steps = int(state["steps"])
+        for prefix, module in self._modules().items():
+            module.load_state_dict(under(prefix))
+        moments = {i: found for i in range(len(self._weights)) if (found := under(f"optimizer.{i}."))}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        if scaler := under("scaler."):
+            self.scaler.load_state_dict({name: value.item() for name, value in scaler.items()})
+
+    def _modules(self) -> dict[str, Model]:
+        return {"model.": self.model} | ({} if self.result is self.model else {"average.": self.result})
