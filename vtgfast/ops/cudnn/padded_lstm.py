@@ -1,0 +1,101 @@
+"""One padded LSTM layer as cuDNN wants it: weights in one buffer, no TF32, opaque to torch.compile."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+
+def padded_lstm(x: Tensor, directions: Sequence[Sequence[Tensor]]) -> tuple[Tensor, Tensor]:
+    """`output` [T, B, directions * H] and `c_n` [directions, B, H], for x [T, B, D] and a zero state.
+
+    Each of the one or two directions is `(w_ih, w_hh, b_ih, b_hh)`, in any float dtype.
+    """
+    # cuDNN's own order. With any other it warns, and copies.
+    ordered = [w for own in directions for w in own[:2]] + [b for own in directions for b in own[2:]]
+    flat = torch.cat([w.flatten() for w in ordered]).to(x.dtype)
+    run = _opaque if is_traced(x) else _run
+    return run(x, flat, directions[0][1].shape[1], len(directions))
+
+
+def is_traced(x: Tensor) -> bool:
+    return torch.compiler.is_compiling() or is_fake(x)
+
+
+def _run(x: Tensor, flat: Tensor, hidden: int, directions: int) -> tuple[Tensor, Tensor]:
+    gates, width = 4 * hidden, x.shape[2]
+    parts = flat.split([gates * width, gates * hidden] * directions + [gates] * (2 * directions))
+    matrices, biases = [w.view(gates, -1) for w in parts[: 2 * directions]], parts[2 * directions :]
+    weights = [w for i in range(0, len(biases), 2) for w in (*matrices[i : i + 2], *biases[i : i + 2])]
+    zeros = x.new_zeros(directions, x.shape[1], hidden)
+    # cuDNN has a backward pass only in its training mode, so that follows the gradient, not the module.
+    train = torch.is_grad_enabled() and (x.requires_grad or flat.requires_grad)
+    full_precision = x.dtype == torch.float32
+    with _without_tf32() if full_precision else contextlib.nullcontext():
+        output, _, c_n = torch.lstm(x, [zeros, zeros], weights, True, 1, 0.0, train, directions == 2, False)
+    if full_precision and c_n.grad_fn is not None:
+        # The backward pass reads the switch again when it runs.
+        held = contextlib.ExitStack()
+        c_n.grad_fn.register_prehook(lambda _: held.enter_context(_without_tf32()))
+        c_n.grad_fn.register_hook(lambda *_: held.close())
+    return output, c_n
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    switch: Any = torch.backends.cudnn.rnn  # type: ignore[attr-defined]
+    previous, switch.fp32_precision = switch.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        switch.fp32_precision = previous
+
+
+# A compiler would unroll torch.lstm step by step, and cannot size cuDNN's saved state. So it sees these two
+# ops, and the backward one runs the forward pass again.
+@torch.library.custom_op("vtgfast::padded_lstm", mutates_args=())
+def _opaque(x: Tensor, flat: Tensor, hidden: int, directions: int) -> tuple[Tensor, Tensor]:
+    with torch.autocast(x.device.type, enabled=False):
+        output, c_n = _run(x.detach(), _own_buffer(flat), hidden, directions)
+    return output.contiguous(), c_n.contiguous()
+
+
+@torch.library.custom_op("vtgfast::padded_lstm_backward", mutates_args=())
+def _opaque_backward(
+    x: Tensor, flat: Tensor, d_output: Tensor, d_c_n: Tensor, hidden: int, directions: int
+) -> tuple[Tensor, Tensor]:
+    # Inside an op, autograd is shut out in a way that enable_grad alone does not undo.
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
+        x, flat = x.detach().requires_grad_(), _own_buffer(flat).requires_grad_()
+        d_x, d_flat = torch.autograd.grad(_run(x, flat, hidden, directions), (x, flat), (d_output, d_c_n))
+    return d_x.contiguous(), d_flat
+
+
+def _own_buffer(flat: Tensor) -> Tensor:
+    """cuDNN looks for the weights at the start of their storage, where a compiler need not put them."""
+    return flat.detach().clone() if flat.storage_offset() else flat.detach()
+
+
+@_opaque.register_fake
+def _allocate(x: Tensor, flat: Tensor, hidden: int, directions: int) -> tuple[Tensor, Tensor]:
+    return x.new_empty(*x.shape[:2], directions * hidden), x.new_empty(directions, x.shape[1], hidden)
+
+
+@_opaque_backward.register_fake
+def _allocate_gradients(x: Tensor, flat: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), flat.new_empty(flat.shape)
+
+
+def _save(ctx: Any, inputs: Any, output: Any) -> None:
+    ctx.save_for_backward(*inputs[:2])
+    ctx.sizes = inputs[2:]
+
+
+def _differentiate(ctx: Any, d_output: Tensor, d_c_n: Tensor) -> Any:
+    return *_opaque_backward(*ctx.saved_tensors, d_output, d_c_n, *ctx.sizes), None, None
+
+
+_opaque.register_autograd(_differentiate, setup_context=_save)
