@@ -1,3 +1,5 @@
+import contextlib
+import importlib
 import os
 from pathlib import Path
 
@@ -56,8 +58,6 @@ def data_dir():
 def without_interpreter(monkeypatch):
     """For tests that compile. Triton stays as it was imported, so compile its kernels in a subprocess."""
     if os.environ.get("TRITON_INTERPRET") == "1":
-        try:
-            import triton.language  # noqa: F401  (later tests need it loaded for the interpreter)
-        except ImportError:
-            pass
+        with contextlib.suppress(ImportError):
+            importlib.import_module("triton.language")  # later tests need it loaded for the interpreter
         monkeypatch.delenv("TRITON_INTERPRET")

@@ -1,6 +1,96 @@
-from tests.support.contract import GradientContract
-from tests.support.ops.bilstm import OP
+import pytest
+import torch
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+import vtgfast
+from tests.support.contract import GradientContract, check, on
+from tests.support.gpu import OnGpu
+from tests.support.integration import Integration
+from tests.support.ops.bilstm import OP, torch_lstm
+from tests.support.targets import only
 
 
-class TestContract(GradientContract):
+class TestContract(GradientContract, Integration, OnGpu):
     op = OP
+
+
+def _module_and_input(target, layers=2, dropout=0.0):
+    torch.manual_seed(0)
+    module = vtgfast.nn.BiLSTM(10, 12, layers, dropout).to(target.device)
+    return module, torch.randn(4, 7, 10).to(target.device)
+
+
+def test_state_dict_and_first_weights_match_pytorch():
+    torch.manual_seed(0)
+    ours = vtgfast.nn.BiLSTM(10, 12, num_layers=3).state_dict()
+    torch.manual_seed(0)
+    theirs = torch_lstm(10, 12, 3).state_dict()
+    assert list(ours) == list(theirs)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_the_module_matches_a_packed_lstm(target):
+    module, x = _module_and_input(target)
+    theirs, lengths = torch_lstm(10, 12, 2).to(target.device), [3, 7, 1, 3]
+    module.load_state_dict(theirs.state_dict())
+    packed, states = theirs(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
+    expected = pad_packed_sequence(packed, batch_first=True)[0], states
+    for given in (lengths, torch.tensor(lengths), *on(target, lengths, dtype=torch.int32)):
+        torch.testing.assert_close(module(x, given), expected)
+    torch.testing.assert_close(module(x), theirs(x))
+
+
+def test_lengths_of_zero_give_zeros(target):
+    module, x = _module_and_input(target)
+    x = torch.full_like(x, torch.nan).requires_grad_()
+    output, states = module(x, [0, 0, 0, 0])
+    sum(result.sum() for result in (output, *states)).backward()
+    for result in (output, *states, x.grad, *(weight.grad for weight in module.parameters())):
+        assert not result.any()
+
+
+@pytest.mark.parametrize("uses", [("output",), ("h_n",), ("c_n",)], ids="".join)
+def test_each_output_alone(target, uses):
+    check(OP, target, uses=uses, layers=2)
+
+
+def test_wide_input(target):
+    check(OP, target, T=4, D=1030)
+
+
+def test_wide_state(target):
+    check(OP, target, T=3, H=257)
+
+
+def test_dropout_acts_between_layers_and_in_training_only(target):
+    module, x = _module_and_input(target, dropout=0.5)
+    plain = _module_and_input(target)[0]
+    expected, (expected_h, _) = plain(x)
+    dropped, (dropped_h, _) = module(x)
+    assert dropped.all()
+    assert not torch.allclose(dropped, expected)
+    assert not torch.equal(dropped, module(x)[0])
+    torch.testing.assert_close(dropped_h[:2], expected_h[:2])
+    torch.testing.assert_close(module.eval()(x)[0], expected)
+
+    single = _module_and_input(target, layers=1, dropout=0.5)[0]
+    torch.testing.assert_close(single(x), single.eval()(x))
+
+
+def test_changed_weights_take_effect(target):
+    module, x = _module_and_input(target)
+    theirs = torch_lstm(10, 12, 2).to(target.device)
+    with torch.no_grad():
+        module(x)
+        for ours, new in zip(module.parameters(), theirs.parameters(), strict=True):
+            ours.data.copy_(new)  # which leaves the version counter alone
+        torch.testing.assert_close(module(x), theirs(x))
+
+
+@only(lambda target: target.first_of_its_kind and target.fused)
+def test_the_module_compiles(target):
+    module, x = _module_and_input(target)
+    lengths = torch.tensor([3, 7, 0, 3])
+    torch._dynamo.reset()
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x, lengths), module(x, lengths))

@@ -26,6 +26,11 @@ def check(op, target, **recipe):
     op.check(op.public, op.case(**recipe), target.device)
 
 
+def on(target, *values, dtype=None):
+    """Each of `values` as a tensor on the target's device."""
+    return [torch.tensor(value, dtype=dtype, device=target.device) for value in values]
+
+
 class Contract:
     op: Op
     effort = 1.0  # how many examples to try, against the usual number
@@ -76,6 +81,11 @@ class Contract:
         for other in others:
             for name, value in other.named().items():
                 assert same_bits(value, first.named()[name]), name
+
+    @pytest.mark.full
+    @only(lambda target: target.backend == "cpu")
+    def test_a_papers_shape(self, target):
+        check(self.op, target, **next(iter(self.op.papers.values())))
 
     def test_inference_mode(self, target):
         case = self.op.case(needs=())

@@ -33,6 +33,7 @@ class Op:
     gpu_variants: ClassVar[dict]  # values for the keys of a recipe that make a GPU kernel compile anew
     batched: tuple[str, ...]  # the inputs and outputs that start with the batch axis
     threaded: ClassVar[dict]  # a recipe large enough for threads to share
+    papers: ClassVar[dict]  # recipes at the papers' shapes, and for a two-hour video
     never_empty = ()  # axes whose size may not be 0
 
     def case(self, **recipe):

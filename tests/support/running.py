@@ -57,7 +57,7 @@ def upstream_gradients(case, outputs):
     return {
         name: lay_out(case.padded(name, case.upstream(name, output), padding), layout)
         for name, output in outputs.items()
-        if output.is_floating_point() and case.uses(name)
+        if case.needs and output.is_floating_point() and case.uses(name)
     }
 
 
@@ -87,7 +87,7 @@ def run(function, case, device, *, dtype=None, poison=True):
     with _unchanged(tensors):
         with buffers():
             outputs = function(tensors)
-        upstream = upstream_gradients(case, outputs) if case.needs else {}
+        upstream = upstream_gradients(case, outputs)
         with _unchanged(upstream), buffers():
             found = gradients(case, tensors, outputs, upstream)
     return Results(detached(outputs), found)

@@ -36,6 +36,11 @@ class Target:
         return self.backend == "triton" and not self.on_gpu
 
     @property
+    def first_of_its_kind(self):
+        """False for all instruction sets but one, where a test cannot tell them apart."""
+        return self.isa in (None, _instruction_sets()[-1])
+
+    @property
     def marks(self):
         if self.backend == "triton" and importlib.util.find_spec("triton") is None and not self.on_gpu:
             return [pytest.mark.skip(reason="needs the triton package")]

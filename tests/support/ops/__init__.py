@@ -5,3 +5,9 @@
 
 In place of `vtgfast.word_gate` may stand any function with its signature.
 """
+
+import importlib
+
+from vtgfast.ops.backends import OFFERED
+
+ALL = [importlib.import_module(f"{__name__}.{name}").OP for name in OFFERED]

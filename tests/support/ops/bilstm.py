@@ -26,6 +26,10 @@ class BiLSTM(DifferentiableOp):
     defaults: ClassVar = {"B": 3, "T": 9, "D": 24, "H": 20, "layers": 1, "lengths": True}
     gpu_variants: ClassVar = {"ragged": {"lengths": True}, "even": {"lengths": False}}
     threaded: ClassVar = {"B": 19, "T": 17, "D": 64, "H": 48}
+    papers: ClassVar = {
+        "charades": {"B": 32, "T": 128, "D": 512, "H": 256, "layers": 2},
+        "long": {"B": 1, "T": 7200, "D": 512, "H": 256, "lengths": False},
+    }
     batched = ("x", "lengths", "output")
     never_empty = ("D",)
 
@@ -77,7 +81,7 @@ class BiLSTM(DifferentiableOp):
         lengths, rows = lengths[rows], rows.to(x.device)
         packed = pack_padded_sequence(x[rows], lengths, batch_first=True, enforce_sorted=False)
         lstm = torch_lstm(D, H, layers, device="meta")
-        packed, (h_n, c_n) = torch.func.functional_call(lstm, _weights(tensors), packed)
+        packed, (h_n, c_n) = torch.func.functional_call(lstm, _weights(tensors), (packed,))
         unpacked, _ = pad_packed_sequence(packed, batch_first=True, total_length=T)
         return {
             "output": output.index_copy(0, rows, unpacked),

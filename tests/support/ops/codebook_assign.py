@@ -28,6 +28,10 @@ class CodebookOp(DifferentiableOp):
         "D515": {"D": 515, "C": 515, "mask": None, "weight": False, "bias": False},
     }
     threaded: ClassVar = {"B": 7, "T": 129, "K": 65, "D": 64}
+    papers: ClassVar = {
+        "qvhighlights": gpu_variants["D256"] | {"B": 64, "T": 75, "K": 1024},
+        "long": gpu_variants["D256"] | {"B": 3, "T": 7200, "K": 1024},
+    }
     choices: ClassVar = {"mask": MASKS, "weight": (True, False), "bias": (True, False)}
 
     def build(self, random, B, T, K, D, C, mask, weight, bias, distinct, scale):

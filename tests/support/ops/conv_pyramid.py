@@ -46,6 +46,10 @@ class ConvPyramid(DifferentiableOp):
         "D515": {"D": 515, "lengths": False},
     }
     threaded: ClassVar = {"B": 7, "T": 129, "D": 64}
+    papers: ClassVar = {
+        "qvhighlights": {"B": 64, "T": 75, "D": 256, "depths": (0, 1, 2, 3)},
+        "long": {"B": 3, "T": 7200, "D": 256, "depths": (0, 1, 2, 3)},
+    }
     batched = ("x", "lengths", "features", "mask")
 
     def build(self, random, B, T, D, depths, lengths, scale):

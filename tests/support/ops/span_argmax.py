@@ -75,6 +75,10 @@ class SpanOp(Op):
         "strict": (True, False),
     }
     threaded: ClassVar = {"B": 48, "T": 129}
+    papers: ClassVar = {
+        "charades": {"B": 32, "T": 128, "values": "normal", "max_length": None},
+        "long": {"B": 1, "T": 7200, "values": "normal", "max_length": None, "mask": "full"},
+    }
     batched = ("start", "end", "mask", "score")
 
     def build(self, random, B, T, mask, values, scale, **options):

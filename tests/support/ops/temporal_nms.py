@@ -33,6 +33,10 @@ class TemporalNms(Op):
         "linear": {"mask": None, "method": "linear"},
     }
     threaded: ClassVar = {"B": 16, "M": 65}
+    papers: ClassVar = {
+        "qvhighlights": {"B": 64, "M": 139, "values": "positive", "iou": 0.7},
+        "long": {"B": 1, "M": 13500, "values": "positive", "method": "linear", "mask": None},
+    }
     batched = ("windows", "scores", "mask", "order")
 
     def build(self, random, B, M, mask, values, scale, **options):

@@ -21,6 +21,11 @@ class WordGate(DifferentiableOp):
         "D512": {"D": 512, "Dq": 512, "frame_mask": "lengths", "word_mask": "lengths", "gate_bias": True},
     }
     threaded: ClassVar = {"B": 7, "T": 65, "N": 9, "D": 96, "Dq": 48}
+    papers: ClassVar = {
+        "charades": gpu_variants["D512"] | {"B": 32, "T": 128, "N": 15},
+        "activitynet": gpu_variants["D512"] | {"B": 32, "T": 240, "N": 25},
+        "long": gpu_variants["D512"] | {"B": 1, "T": 7200, "N": 25, "frame_mask": "full"},
+    }
     batched = ("frames", "words", "frame_mask", "word_mask", "output")
 
     def build(self, random, B, T, N, D, Dq, frame_mask, word_mask, gate_bias, cancelling, scale):

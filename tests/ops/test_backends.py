@@ -1,0 +1,169 @@
+"""Choosing a back end, and what importing the package loads."""
+
+import os
+import subprocess
+import sys
+import threading
+import warnings
+
+import pytest
+import torch
+
+import vtgfast
+from tests.support.integration import KernelCalls
+from tests.support.ops import ALL
+from tests.support.running import run
+from vtgfast.ops import backends, native
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def _nothing_forced(monkeypatch):
+    monkeypatch.delenv("VTGFAST_BACKEND", raising=False)
+
+
+@pytest.fixture
+def _no_build(monkeypatch):
+    def forget():
+        for cached in (backends.why_missing, backends._fastest, backends._warn_once):
+            cached.cache_clear()
+
+    monkeypatch.setattr(native, "_load", lambda: "the compiled module did not load")
+    forget()
+    yield
+    forget()
+
+
+def backend_of_a_call(device="cpu", dtype=torch.float32):
+    scores = torch.tensor([[1.0, 2, 3]], device=device, dtype=dtype)
+    with KernelCalls() as calls:
+        assert vtgfast.span_argmax(scores, scores).score.item() == 5
+    return calls.seen.pop()[1] if calls.seen else "reference"
+
+
+def test_the_cpu_kernels_are_built_and_are_the_default():
+    assert native.why_missing() is None
+    assert backend_of_a_call() == "cpu"
+
+
+def test_float64_takes_no_kernel():
+    with vtgfast.use_backend("cpu"):
+        assert backend_of_a_call(dtype=torch.float64) == "reference"
+
+
+def test_use_backend_nests_and_ends_with_its_block():
+    with vtgfast.use_backend("reference"):
+        with pytest.raises(ZeroDivisionError), vtgfast.use_backend("cpu"):  # noqa: PT012
+            assert backend_of_a_call() == "cpu"
+            raise ZeroDivisionError
+        assert backend_of_a_call() == "reference"
+    assert backend_of_a_call() == "cpu"
+
+
+def test_use_backend_leaves_other_threads_alone():
+    seen = []
+    with vtgfast.use_backend("reference"):
+        thread = threading.Thread(target=lambda: seen.append(backend_of_a_call()))
+        thread.start()
+        thread.join()
+    assert seen == ["cpu"]
+
+
+def test_the_variable_forces_a_back_end_and_use_backend_overrules_it(monkeypatch):
+    monkeypatch.setenv("VTGFAST_BACKEND", "reference")
+    assert backend_of_a_call() == "reference"
+    for name in ("cpu", "auto"):
+        with vtgfast.use_backend(name):
+            assert backend_of_a_call() == "cpu"
+
+
+def test_a_compiled_function_follows_use_backend():
+    graphs, scores = [], torch.tensor([[1.0, 2, 3]])
+
+    def record(graph, inputs):
+        graphs.append(graph.code)
+        return graph
+
+    torch._dynamo.reset()
+    compiled = torch.compile(lambda x: vtgfast.span_argmax(x, x).score, backend=record, fullgraph=True)
+    for name in ("cpu", "reference"):
+        with vtgfast.use_backend(name):
+            assert compiled(scores).item() == 5
+        assert repr(name) in graphs[-1]
+
+
+def test_ops_without_the_forced_back_end_keep_auto():
+    pytest.importorskip("triton")
+    assert backends.choose("bilstm", CPU, torch.float32, "triton") == "cpu"
+
+
+def test_unknown_names_are_refused(monkeypatch):
+    with pytest.raises(ValueError, match=r"'fast'.*reference"), vtgfast.use_backend("fast"):
+        pass
+    monkeypatch.setenv("VTGFAST_BACKEND", "fast")
+    with pytest.raises(ValueError, match="VTGFAST_BACKEND"):
+        backend_of_a_call()
+
+
+@pytest.mark.usefixtures("_no_build")
+@pytest.mark.parametrize("name", ["cpu", "cuda"])
+def test_forcing_a_missing_build_raises(monkeypatch, name):
+    with pytest.raises(RuntimeError, match="did not load"), vtgfast.use_backend(name):
+        pass
+    monkeypatch.setenv("VTGFAST_BACKEND", name)
+    with pytest.raises(RuntimeError, match="did not load"):
+        backend_of_a_call()
+
+
+@pytest.mark.usefixtures("_no_build")
+def test_auto_warns_once_when_it_falls_back():
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert backend_of_a_call() == backend_of_a_call() == "reference"
+        vtgfast.nn.BiLSTM(2, 2)(torch.zeros(1, 2, 2))
+    (warning,) = caught
+    assert "falls back" in str(warning.message)
+    assert "did not load" in str(warning.message)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+@pytest.mark.usefixtures("_no_build", "without_interpreter")
+def test_forcing_a_missing_device_raises():
+    pytest.importorskip("triton")
+    with pytest.raises(RuntimeError, match="no GPU"), vtgfast.use_backend("triton"):
+        pass
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "device"), [("cpu", "cuda"), ("triton", "cpu"), ("cuda", "cpu")])
+def test_a_forced_back_end_refuses_another_device(name, device):
+    with vtgfast.use_backend(name), pytest.raises(ValueError, match=f"cannot take tensors on {device}"):
+        backend_of_a_call(device)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", [op for op in ALL if op.name != "bilstm"], ids=lambda op: op.name)
+def test_deterministic_mode_repeats_on_a_gpu(monkeypatch, op):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    case = op.case(**op.threaded)
+    torch.use_deterministic_algorithms(True)
+    try:
+        first, second = (run(op.bind(op.public, case), case, "cuda") for _ in range(2))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    torch.testing.assert_close(first.named(), second.named(), rtol=0, atol=0)
+    op.judge(case, first, "cuda")
+
+
+def test_importing_loads_neither_the_gpu_compiler_nor_the_training_layer():
+    script = "import sys, torch; old = set(sys.modules); import vtgfast; print(*set(sys.modules) - old)"
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    loaded = set(done.stdout.split())
+    assert "vtgfast.ops.word_gate" in loaded
+    layers = ("kernels", "models", "data", "metrics", "training", "video", "reports", "cli")
+    assert not loaded & {f"vtgfast.{layer}" for layer in layers}
+    packages = {name.partition(".")[0] for name in loaded} - set(sys.stdlib_module_names)
+    assert packages <= {"vtgfast", "torch", "numpy"}
