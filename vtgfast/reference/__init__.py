@@ -3,6 +3,7 @@
 These functions take boolean masks and check nothing. They compute in float32 or wider.
 """
 
+from vtgfast.reference.bilstm import bilstm
 from vtgfast.reference.codebook_assign import codebook_assign
 from vtgfast.reference.conv_pyramid import conv_pyramid
 from vtgfast.reference.soft_assign import soft_assign
@@ -12,6 +13,7 @@ from vtgfast.reference.temporal_nms import temporal_nms
 from vtgfast.reference.word_gate import word_gate
 
 __all__ = [
+    "bilstm",
     "codebook_assign",
     "conv_pyramid",
     "soft_assign",

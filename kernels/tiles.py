@@ -1,0 +1,88 @@
+"""Each kernel's tile sizes, from a table: autotuning would stall a first step and cannot be captured.
+
+A choice depends on the GPU, the dtype and the width, never on a length.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .launch import INTERPRETED
+
+
+class Tile(NamedTuple):
+    """A product's rows, columns and inner step, with the warps and pipeline stages that compute it."""
+
+    m: int
+    n: int
+    k: int
+    warps: int
+    stages: int
+    resident: int = 1  # programs to aim for on each multiprocessor, where a sum can be cut into runs
+
+    def constants(self) -> dict[str, int]:
+        return {"BM": self.m, "BN": self.n, "BK": self.k, "num_warps": self.warps, "num_stages": self.stages}
+
+
+class Choices(NamedTuple):
+    hopper: Tile  # half types on compute capability 9.0, tuned on an H100
+    half: Tile  # half types elsewhere; this and `single` fit 99 KB of shared memory
+    single: Tile  # float32
+
+
+class Gpu(NamedTuple):
+    hopper: bool
+    processors: int
+
+
+TILES = {
+    "word_gate_project": Choices(Tile(128, 128, 64, 8, 3), Tile(128, 128, 32, 8, 3), Tile(64, 64, 32, 4, 3)),
+    "word_gate_score": Choices(Tile(4, 512, 1, 1, 1), Tile(4, 512, 1, 1, 1), Tile(4, 512, 1, 1, 1)),
+    "word_gate_apply": Choices(Tile(64, 64, 32, 4, 1), Tile(64, 64, 32, 4, 1), Tile(32, 64, 32, 4, 1)),
+    "word_gate_apply_backward": Choices(
+        Tile(64, 64, 32, 4, 1), Tile(32, 64, 32, 4, 1), Tile(32, 64, 32, 4, 1)
+    ),
+    "word_gate_score_backward": Choices(Tile(8, 128, 1, 1, 1), Tile(8, 128, 1, 1, 1), Tile(8, 128, 1, 1, 1)),
+    "word_gate_words_backward": Choices(
+        Tile(64, 64, 64, 4, 4), Tile(64, 64, 64, 4, 3), Tile(64, 64, 32, 4, 2)
+    ),
+    "word_gate_frames_backward": Choices(
+        Tile(128, 128, 64, 8, 3), Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 2)
+    ),
+    "codes_project": Choices(Tile(16, 256, 64, 4, 3), Tile(16, 128, 64, 4, 3), Tile(16, 128, 32, 4, 2)),
+    "codes_backward": Choices(Tile(32, 32, 128, 4, 3), Tile(32, 32, 128, 4, 3), Tile(32, 32, 64, 4, 2)),
+    "codebook_assign_search": Choices(
+        Tile(128, 64, 256, 8, 2), Tile(64, 32, 256, 4, 2), Tile(64, 64, 32, 4, 3)
+    ),
+    "soft_assign_mix": Choices(Tile(64, 64, 256, 4, 2), Tile(64, 32, 256, 4, 2), Tile(32, 32, 32, 8, 2)),
+    "soft_assign_frames_backward": Choices(
+        Tile(64, 64, 256, 4, 2), Tile(32, 32, 256, 4, 2), Tile(32, 32, 32, 8, 1)
+    ),
+    "soft_assign_codes_backward": Choices(
+        Tile(128, 32, 256, 8, 3), Tile(32, 32, 256, 4, 2), Tile(32, 16, 32, 8, 1)
+    ),
+    "conv_pyramid_stage": Choices(Tile(64, 256, 64, 8, 3), Tile(32, 256, 32, 4, 3), Tile(32, 256, 16, 8, 2)),
+    "conv_pyramid_stage_backward": Choices(
+        Tile(64, 256, 64, 8, 3), Tile(32, 256, 32, 8, 3), Tile(32, 256, 16, 8, 2)
+    ),
+    "conv_pyramid_products_backward": Choices(
+        Tile(128, 128, 64, 8, 3), Tile(64, 128, 32, 4, 3), Tile(64, 64, 32, 4, 2)
+    ),
+}
+
+
+def tile(kernel: str, like: Tensor) -> Tile:
+    choices = TILES[kernel]
+    if like.dtype == torch.float32:
+        return choices.single
+    return choices.hopper if gpu(like.device).hopper else choices.half
+
+
+@functools.cache
+def gpu(device: torch.device) -> Gpu:
+    if INTERPRETED:
+        return Gpu(hopper=False, processors=4)
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(properties.major == 9, properties.multi_processor_count)

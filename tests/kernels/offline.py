@@ -1,0 +1,116 @@
+"""Compiles the Triton kernels for a GPU that is not there, and reports what each one uses.
+
+    python -m tests.kernels.offline 90 float16 [OP...]
+
+The ops run on meta tensors at the papers' shapes, so these are the very specialisations that a GPU gets.
+"""
+
+import importlib
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from vtgfast.kernels import launch, tiles
+
+
+def calls(dtype, frames=75, words=15, width=None):
+    """Each op's inputs and options."""
+
+    def x(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def mask(length):
+        return x(32, length, dtype=torch.bool)
+
+    G, D = width or 512, width or 256
+    gate = [x(32, frames, G), x(32, words, G), x(G, G), x(G, G), x(G), x(G), x(G, G), x(G)]
+    codes = [x(32, frames, D), x(1024, D), x(D, D), x(D), mask(frames)]
+    stages = [x(D, D, 2), x(D), x(D), x(D)] * 6
+    spans = [x(32, frames), x(32, frames), mask(frames)]
+    return {
+        "word_gate": ([*gate, mask(frames), mask(words)], ()),
+        "codebook_assign": (codes, ()),
+        "soft_assign": (codes, (1.0,)),
+        "conv_pyramid": ([x(32, frames, D), x(32, dtype=torch.int64), *stages], ([0, 1, 2, 3],)),
+        "span_argmax": (spans, (None, True)),
+        "span_topk": (spans, (None, True, 10, 0.5)),
+        "temporal_nms": ([x(32, frames, 2), x(32, frames), mask(frames)], (0.7, "hard")),
+    }
+
+
+def run(op, inputs, options):
+    module = importlib.import_module(f"vtgfast.kernels.{op}")
+    outputs, saved = module.allocate(inputs, True, *options)
+    module.forward(inputs, outputs, saved, *options)
+    if hasattr(module, "backward"):
+        grads = [y if y.is_floating_point() else None for y in outputs]
+        module.backward(inputs, saved, grads, [True] * len(inputs), *options)
+
+
+def compile_op(architecture, op, inputs, options):
+    """The distinct compiled kernels of one forward and backward pass."""
+    compiled = {}
+
+    def start(kernel, programs, arguments, constants):
+        result = kernel.jit.warmup(*arguments, grid=(programs,), **constants)
+        compiled[result.hash] = result
+
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: architecture,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        )
+    )
+    properties = SimpleNamespace(major=architecture // 10, multi_processor_count=132)
+    tiles.gpu.cache_clear()
+    with (
+        mock.patch.object(launch.Kernel, "start", start),
+        mock.patch.object(torch.cuda, "get_device_properties", lambda device: properties),
+    ):
+        run(op, inputs, options)
+    return compiled
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "tensor_cores": "wgmma" if "wgmma.mma_async" in ptx else "mma" if "mma.sync" in ptx else None,
+    }
+
+
+def main(architecture, dtype, *ops):
+    """Prints one JSON line a kernel. `dtype` may end in `:WIDTH`, for another width than the papers'."""
+    dtype, _, width = dtype.partition(":")
+    shape = {"dtype": getattr(torch, dtype), "width": int(width) if width else None}
+    for op in ops or calls(**shape):
+        compiled = compile_op(int(architecture), op, *calls(**shape)[op])
+        again = set()
+        for frames, words in ((16, 1), (128, 16), (7201, 40)):
+            again |= set(compile_op(int(architecture), op, *calls(frames=frames, words=words, **shape)[op]))
+        for kernel in compiled.values():
+            print(
+                json.dumps({"op": op, **resources(kernel), "recompiled": len(again - set(compiled))}),
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
