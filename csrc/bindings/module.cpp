@@ -1,6 +1,6 @@
 #include <pybind11/pybind11.h>
 
-#include "bindings/tensor.h"
+#include "bindings/cpu.h"
 
 #ifdef VTGFAST_WITH_CUDA
 #include "bindings/cuda.h"
@@ -8,6 +8,7 @@
 
 PYBIND11_MODULE(_C, module) {
   module.doc() = "vtgfast's kernels. Tensors come as DLPack capsules, and the caller allocates the outputs.";
+  vtgfast::bind_cpu(module.def_submodule("cpu"));
 #ifdef VTGFAST_WITH_CUDA
   vtgfast::bind_cuda(module.def_submodule("cuda"));
 #endif

@@ -1,0 +1,21 @@
+// Picks, at run time, one of the instruction sets that the kernels were compiled for.
+#pragma once
+
+#include <vector>
+
+#include "cpu/kernels.h"
+
+namespace vtgfast::cpu {
+
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;
+};
+
+// Those that this machine can run, slowest first.
+const std::vector<InstructionSet>& instruction_sets();
+
+// The fastest of them that VTGFAST_ISA allows right now. Throws std::invalid_argument on an unknown name.
+const InstructionSet& instruction_set();
+
+}  // namespace vtgfast::cpu

@@ -1,0 +1,103 @@
+// What the CPU kernels take, and the table through which one instruction set's copies are called.
+//
+// Arrays are contiguous and float32 unless typed otherwise. No output may overlap another array.
+#pragma once
+
+#include <cstdint>
+
+namespace vtgfast::cpu {
+
+struct WordGate {
+  int64_t batch, frame_count, word_count, width, word_width;  // B, T, N, D, Dq
+  const float* frames;                                        // [B, T, D]
+  const float* words;                                         // [B, N, Dq]
+  const float* w_v;                                           // [D, D]
+  const float* w_q;                                           // [D, Dq]
+  const float* b;                                             // [D]
+  const float* p;                                             // [D]
+  const float* w_g;                                           // [D, Dq]
+  const float* b_g;                                           // [D], or null
+  const uint8_t* frame_mask;                                  // [B, T], or null
+  const uint8_t* word_mask;                                   // [B, N], or null
+
+  // Written by the forward pass for the backward one, real positions first. All null at inference.
+  float* frame_terms;  // [B T, D]: w_v frame
+  float* word_terms;   // [B N, 2 D]: w_q word + b, then w_g word
+  float* attention;    // [B T, N]
+};
+
+// Each has the shape of its input, or is null if not wanted.
+struct WordGateGradients {
+  float *frames, *words, *w_v, *w_q, *b, *p, *w_g, *b_g;
+};
+
+// One layer. Arrays of two hold the forward direction, then the reverse one.
+struct BiLstm {
+  int64_t batch, frame_count, width, hidden;  // B, T, D, H
+  const float* x;                             // [B, T, D]
+  const int64_t* lengths;                     // [B], each in [0, T]; or null
+  const float* w_ih[2];                       // [4 H, D], gates in the order i, f, g, o
+  const float* w_hh[2];                       // [4 H, H]
+  const float* b_ih[2];                       // [4 H]
+  const float* b_hh[2];                       // [4 H]
+
+  // Written by the forward pass for the backward one, real frames first. All null at inference.
+  float* gates[2];  // [B T, 4 H], after their sigmoid or tanh
+  float* cells[2];  // [B T, H]
+};
+
+// The results; or their gradients, of which any may be null.
+template <typename Float>
+struct BiLstmResults {
+  Float* output;  // [B, T, 2 H]
+  Float* h_n;     // [2, B, H]
+  Float* c_n;     // [2, B, H]
+};
+
+// Null if not wanted. Both biases have the same gradient.
+struct BiLstmGradients {
+  float *x, *w_ih[2], *w_hh[2], *bias[2];
+};
+
+struct SpanSearch {
+  int64_t batch, frame_count;  // B, T
+  const float* start;          // [B, T]
+  const float* end;            // [B, T]
+  const uint8_t* mask;         // [B, T], or null
+  int64_t shortest, longest;   // bounds on e - s: 0 or 1, and at most T
+};
+
+// Each [B, k], where k is 1 for span_argmax.
+struct Spans {
+  int64_t* start;
+  int64_t* end;
+  float* score;
+};
+
+// out [rows, columns] = a b + bias, or out += a b. A transposed operand is stored with its axes swapped.
+struct DenseProduct {
+  int64_t rows, columns, depth;
+  const float *a, *b, *bias;
+  bool a_transposed, b_transposed, accumulate;
+  float* out;
+};
+
+enum class MathFunction { kExp, kSigmoid, kTanh };
+
+struct Kernels {
+  void (*word_gate_forward)(const WordGate&, float* output, int threads);
+  void (*word_gate_backward)(const WordGate&, const float* upstream, const WordGateGradients&, int threads);
+  void (*bilstm_forward)(const BiLstm&, const BiLstmResults<float>&, int threads);
+  void (*bilstm_backward)(const BiLstm&, const BiLstmResults<const float>& upstream, const BiLstmGradients&,
+                          int threads);
+  void (*span_argmax)(const SpanSearch&, const Spans&, int threads);
+  // A span is dropped at an IoU of `nms_iou` or more, so anything above 1 drops none.
+  void (*span_topk)(const SpanSearch&, int64_t k, float nms_iou, const Spans&, int threads);
+
+  // The shared parts by themselves, for tests and benchmarks.
+  void (*dense_product)(const DenseProduct&, int threads);
+  void (*apply_math)(MathFunction, const float* x, float* y, int64_t count);
+  double (*multiply_add_burst)(int64_t rounds, int threads);  // returns the operations done
+};
+
+}  // namespace vtgfast::cpu

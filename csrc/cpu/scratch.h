@@ -1,0 +1,28 @@
+// Working memory for the length of one call.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace vtgfast::cpu {
+
+// Uninitialised floats, aligned to a cache line. Each thread keeps a bounded store of freed blocks, because
+// fresh pages cost more than the arithmetic on them does.
+class Scratch {
+ public:
+  explicit Scratch(int64_t count);
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  float* data() const { return data_; }
+
+ private:
+  float* data_;
+  int size_class_;
+};
+
+// Asks for huge pages behind a large array that is about to be written in full. Only a hint.
+void prefer_huge_pages(float* data, int64_t count);
+
+}  // namespace vtgfast::cpu

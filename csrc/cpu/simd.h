@@ -1,0 +1,115 @@
+// A small vocabulary over the compiler's vector types.
+//
+// Everything that includes this is compiled once for each instruction set, with VTGFAST_TARGET naming its
+// namespace and VTGFAST_LANES its vector width.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <limits>
+
+#define VTGFAST_INLINE inline __attribute__((always_inline))
+
+namespace vtgfast::cpu::VTGFAST_TARGET {
+
+constexpr int kLanes = VTGFAST_LANES;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+using Vec = float __attribute__((vector_size(kLanes * sizeof(float))));
+using Ints = int32_t __attribute__((vector_size(kLanes * sizeof(float))));  // what comparisons give
+using Bits = uint32_t __attribute__((vector_size(kLanes * sizeof(float))));
+using Quad = float __attribute__((vector_size(4 * sizeof(float))));
+
+// Taking away +0 changes no number, not even -0, so this folds to a plain broadcast.
+VTGFAST_INLINE Vec broadcast(float x) { return x - Vec{}; }
+
+template <typename Vector = Vec>
+VTGFAST_INLINE Vector load(const float* source) {
+  Vector x;
+  std::memcpy(&x, source, sizeof x);
+  return x;
+}
+
+template <typename Vector>
+VTGFAST_INLINE void store(float* target, Vector x) {
+  std::memcpy(target, &x, sizeof x);
+}
+
+// These two touch only the first `lanes` elements; the others load as 0.
+VTGFAST_INLINE Vec load(const float* source, int lanes) {
+  if (__builtin_expect(lanes == kLanes, 1)) return load(source);
+  float padded[kLanes] = {};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (lane < lanes) padded[lane] = source[lane];
+  }
+  return load(padded);
+}
+
+VTGFAST_INLINE void store(float* target, Vec x, int lanes) {
+  if (__builtin_expect(lanes == kLanes, 1)) return store(target, x);
+  float padded[kLanes];
+  store(padded, x);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (lane < lanes) target[lane] = padded[lane];
+  }
+}
+
+VTGFAST_INLINE void add_to(float* target, Vec x, int lanes = kLanes) {
+  store(target, load(target, lanes) + x, lanes);
+}
+
+// Calls `body(offset, lanes)` over [0, count). Only the last call can have fewer than kLanes.
+template <typename Body>
+VTGFAST_INLINE void for_each_vector(int64_t count, const Body& body) {
+  int64_t offset = 0;
+  for (; offset + kLanes <= count; offset += kLanes) body(offset, kLanes);
+  if (offset < count) body(offset, static_cast<int>(count - offset));
+}
+
+// If either is NaN, both give `b`, as the x86 instructions do. They take floats or vectors.
+template <typename Number>
+VTGFAST_INLINE Number larger(Number a, Number b) {
+  return a > b ? a : b;
+}
+
+template <typename Number>
+VTGFAST_INLINE Number smaller(Number a, Number b) {
+  return a < b ? a : b;
+}
+
+VTGFAST_INLINE Vec magnitude(Vec x) { return reinterpret_cast<Vec>(reinterpret_cast<Bits>(x) & 0x7fffffffu); }
+
+template <int kA, int kB, int kC, int kD>
+VTGFAST_INLINE Quad shuffle(Quad low, Quad high) {
+#ifdef __clang__
+  return __builtin_shufflevector(low, high, kA, kB, kC, kD);
+#else
+  using Places = int32_t __attribute__((vector_size(sizeof(Quad))));
+  return __builtin_shuffle(low, high, Places{kA, kB, kC, kD});
+#endif
+}
+
+template <typename Combine>
+VTGFAST_INLINE float reduce(Vec x, const Combine& combine) {
+  const auto quad = [&](int first) { return Quad{x[first], x[first + 1], x[first + 2], x[first + 3]}; };
+  Quad all = quad(0);
+  for (int first = 4; first < kLanes; first += 4) all = combine(all, quad(first));
+  all = combine(all, shuffle<2, 3, 0, 1>(all, all));
+  return combine(all, shuffle<1, 0, 3, 2>(all, all))[0];
+}
+
+VTGFAST_INLINE float sum_of(Vec x) {
+  return reduce(x, [](Quad a, Quad b) { return a + b; });
+}
+
+VTGFAST_INLINE float largest_of(Vec x) {
+  return reduce(x, [](Quad a, Quad b) { return larger(a, b); });
+}
+
+VTGFAST_INLINE bool any_of(Ints flags) {
+  int32_t found = 0;
+  for (int lane = 0; lane < kLanes; ++lane) found |= flags[lane];
+  return found != 0;
+}
+
+}  // namespace vtgfast::cpu::VTGFAST_TARGET

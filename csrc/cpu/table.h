@@ -1,0 +1,20 @@
+// The entries of `Kernels`, in the namespace of the instruction set being compiled.
+#pragma once
+
+#include "cpu/kernels.h"
+
+namespace vtgfast::cpu::VTGFAST_TARGET {
+
+void word_gate_forward(const WordGate& op, float* output, int threads);
+void word_gate_backward(const WordGate& op, const float* upstream, const WordGateGradients& grads,
+                        int threads);
+void bilstm_forward(const BiLstm& op, const BiLstmResults<float>& results, int threads);
+void bilstm_backward(const BiLstm& op, const BiLstmResults<const float>& upstream,
+                     const BiLstmGradients& grads, int threads);
+void span_argmax(const SpanSearch& search, const Spans& spans, int threads);
+void span_topk(const SpanSearch& search, int64_t k, float nms_iou, const Spans& spans, int threads);
+void dense_product(const DenseProduct& product, int threads);
+void apply_math(MathFunction function, const float* x, float* y, int64_t count);
+double multiply_add_burst(int64_t rounds, int threads);
+
+}  // namespace vtgfast::cpu::VTGFAST_TARGET

@@ -1,0 +1,395 @@
+// With a = w_v frame and q = w_q word + b:
+//
+//   tanh(a + q) = 1 - 2 r, where r = 1 / (1 + e^2a e^2q)
+//
+// so each frame and word needs its exponentials once, and a pair of them only a division. The softmax drops
+// the constant, which leaves score = -2 p . r. And w_g c is the attention times w_g word, so w_g meets the
+// N words and not the T frames.
+#include <vector>
+
+#include "cpu/gemm.h"
+#include "cpu/real_rows.h"
+#include "cpu/scratch.h"
+#include "cpu/table.h"
+#include "cpu/vector_math.h"
+
+namespace vtgfast::cpu::VTGFAST_TARGET {
+namespace {
+
+// Frames are worked on a tile's worth at a time.
+constexpr int kBlock = kTileRows;
+// Up to here e^2a is a normal float. Past it, r comes from the sum a + q.
+constexpr float kLargestTerm = 43.0f;
+// What one vector of one frame and word costs, counted in multiply-adds.
+constexpr int64_t kPairCost = 8;
+
+// Rows of terms a or q, and their factors e^2a or e^2q, padded to whole pairs of vectors.
+class Terms {
+ public:
+  Terms(int64_t capacity, int64_t width)
+      : width_(width),
+        stride_(round_up(width, 2 * kLanes)),
+        capacity_(capacity),
+        memory_(2 * capacity * stride_) {}
+
+  // Rows past `count` become terms of 0.
+  void fill(ConstRows source, int64_t count) {
+    Ints outside{};
+    for (int64_t row = 0; row < capacity_; ++row) {
+      float *term = terms() + row * stride_, *factor = factors() + row * stride_;
+      const int64_t given = row < count ? width_ : 0;
+      const float* from = row < count ? source[row] : nullptr;
+      for_each_vector(given, [&](int64_t d, int lanes) {
+        const Vec x = load(from + d, lanes);
+        outside |= ~(magnitude(x) <= kLargestTerm);
+        store(term + d, x);
+        store(factor + d, exp(x + x));
+      });
+      for (int64_t d = round_up(given, kLanes); d < stride_; d += kLanes) {
+        store(term + d, Vec{});
+        store(factor + d, broadcast(1.0f));
+      }
+    }
+    in_range_ = !any_of(outside);
+  }
+
+  bool in_range() const { return in_range_; }
+  int64_t stride() const { return stride_; }
+  float* factors() const { return memory_.data(); }
+  float* terms() const { return memory_.data() + capacity_ * stride_; }
+
+ private:
+  int64_t width_, stride_, capacity_;
+  Scratch memory_;
+  bool in_range_ = true;
+};
+
+// 1 / r, from two factors or from two terms.
+template <bool kFactored>
+VTGFAST_INLINE Vec denominator(Vec frame, Vec word) {
+  return kFactored ? frame * word + 1.0f : exp(2.0f * (frame + word)) + 1.0f;
+}
+
+// scores[t][n] = -2 p . r, for a block of frames.
+template <bool kFactored>
+void score_words(const Terms& frames, const Terms& words, int64_t word_count, const float* p, Rows scores) {
+  const int64_t stride = frames.stride();
+  const float* frame = kFactored ? frames.factors() : frames.terms();
+  const float* word = kFactored ? words.factors() : words.terms();
+  // Two fractions share a division. The cap keeps their product finite, and moves r by under 1e-9.
+  const Vec cap = broadcast(0x1p30f);
+  for (int64_t n = 0; n < word_count; ++n, word += stride) {
+    Vec sums[kBlock] = {};
+    for (int64_t d = 0; d < stride; d += 2 * kLanes) {
+      const Vec word_0 = load(word + d), word_1 = load(word + d + kLanes);
+      const Vec p_0 = load(p + d), p_1 = load(p + d + kLanes);
+#pragma GCC unroll 6
+      for (int t = 0; t < kBlock; ++t) {
+        const Vec below_0 = smaller(cap, denominator<kFactored>(load(frame + t * stride + d), word_0));
+        const Vec below_1 =
+            smaller(cap, denominator<kFactored>(load(frame + t * stride + d + kLanes), word_1));
+        sums[t] += (p_0 * below_1 + p_1 * below_0) / (below_0 * below_1);
+      }
+    }
+#pragma GCC unroll 6
+    for (int t = 0; t < kBlock; ++t) scores[t][n] = -2.0f * sum_of(sums[t]);
+  }
+}
+
+// In place, on a row padded with -infinity to whole vectors. The padding survives.
+void softmax(float* scores, int64_t count) {
+  Vec largest = broadcast(-kInfinity), total{};
+  for (int64_t n = 0; n < count; n += kLanes) largest = larger(largest, load(scores + n));
+  const float shift = largest_of(largest);
+  for (int64_t n = 0; n < count; n += kLanes) total += exp(load(scores + n) - shift);
+  const float scale = 1.0f / sum_of(total);
+  for_each_vector(
+      count, [&](int64_t n, int lanes) { store(scores + n, exp(load(scores + n) - shift) * scale, lanes); });
+}
+
+// What both passes know before they start: the real positions, and who works on which.
+struct Plan {
+  Plan(const WordGate& op, int all_threads)
+      : frames(op.frame_mask, op.batch, op.frame_count),
+        words(op.word_mask, op.batch, op.word_count),
+        stride(round_up(op.width, 2 * kLanes)),
+        threads(threads_for(frames.count() * op.word_count * op.width * kPairCost, all_threads)),
+        p(stride),
+        b_g(stride) {
+    // A small batch has its samples cut along time, to give each thread a few tasks.
+    const int64_t wanted = threads == 1 ? 1 : divide_up(2 * threads, std::max<int64_t>(op.batch, 1));
+    parts = std::max<int64_t>(1, std::min(wanted, op.frame_count / (2 * kBlock)));
+    std::copy_n(op.p, op.width, p.begin());
+    if (op.b_g) std::copy_n(op.b_g, op.width, b_g.begin());
+  }
+
+  // Places in the list of real frames.
+  Range frames_of(int64_t task) const {
+    const Range sample = frames.of(task / parts), own = share(sample.size(), parts, task % parts, kBlock);
+    return {sample.begin + own.begin, sample.begin + own.end};
+  }
+
+  RealRows frames, words;
+  int64_t stride, parts;
+  int threads;
+  std::vector<float> p, b_g;  // padded with zeros to `stride`
+};
+
+// One sample's real words, in the forms that the inner loops read.
+struct Query {
+  Query(ConstRows word_terms, Range words, int64_t width)
+      : count(words.size()),
+        terms(count, width),
+        memory(Panels::floats(count, width)),
+        gates{memory.data(), count, width} {
+    terms.fill(word_terms.from(words.begin), count);
+    gates.pack(plain(word_terms.from(words.begin, width)));
+  }
+
+  int64_t count;
+  Terms terms;
+  Scratch memory;
+  Panels gates;  // [N, D]: w_g word
+};
+
+void gate_frames(const WordGate& op, const Plan& plan, int64_t task, ConstRows frame_terms,
+                 ConstRows word_terms, float* output) {
+  const Range own = plan.frames_of(task);
+  if (own.size() == 0) return;
+  const Query query(word_terms, plan.words.of(task / plan.parts), op.width);
+  Terms terms(kBlock, op.width);
+  const int64_t padded_count = round_up(query.count, kLanes);
+  const Scratch scores(kBlock * padded_count);
+  std::fill_n(scores.data(), kBlock * padded_count, -kInfinity);
+  const Rows attention{scores.data(), padded_count};
+
+  for (int64_t first = own.begin; first < own.end; first += kBlock) {
+    const int64_t count = std::min<int64_t>(kBlock, own.end - first);
+    terms.fill(frame_terms.from(first), count);
+    const auto score = terms.in_range() && query.terms.in_range() ? score_words<true> : score_words<false>;
+    score(terms, query.terms, query.count, plan.p.data(), attention);
+
+    const float* frames[kBlock];
+    float* gated[kBlock];
+    for (int64_t t = 0; t < count; ++t) {
+      softmax(attention[t], query.count);
+      if (op.attention) std::copy_n(attention[t], query.count, op.attention + (first + t) * op.word_count);
+      frames[t] = plan.frames.pick(op.frames, op.width)[first + t];
+      gated[t] = plan.frames.pick(output, op.width)[first + t];
+    }
+    const float* b_g = plan.b_g.data();
+    multiply(attention, count, query.gates, [&](int64_t t, int64_t d, Vec sums, int lanes) {
+      store(gated[t] + d, load(frames[t] + d, lanes) * sigmoid(sums + load(b_g + d)), lanes);
+    });
+  }
+}
+
+// One task's sums over its frames, all with the plan's stride.
+struct TaskSums {
+  Rows word_terms;  // [N, 2 stride]: the gradients of q, then of w_g word
+  float* p;
+  float* b_g;
+};
+
+// From the gradient of the gate's logits, z = attention (w_g word), to those of the attention and of w_g
+// word. `attention` and `grad_attention` are [N, kBlock].
+void through_mixture(const Query& query, int64_t stride, const float* grad_z, const float* attention,
+                     float* grad_attention, Rows grad_gates) {
+  for (int64_t n = 0; n < query.count; ++n) {
+    float* grad_gate = grad_gates[n];
+    Vec dots[kBlock] = {}, weights[kBlock];
+    for (int t = 0; t < kBlock; ++t) weights[t] = broadcast(attention[n * kBlock + t]);
+    const float* gate_row = query.gates.data + n * kPanelWidth;
+    const size_t panel_stride = query.count * kPanelWidth;
+    for (size_t d = 0; d < static_cast<size_t>(stride); d += kLanes) {
+      const Vec gate = load(gate_row + d / kPanelWidth * panel_stride + d % kPanelWidth);
+      Vec total = load(grad_gate + d);
+#pragma GCC unroll 6
+      for (int t = 0; t < kBlock; ++t) {
+        const Vec grad = load(grad_z + t * stride + d);
+        dots[t] += grad * gate;
+        total += grad * weights[t];
+      }
+      store(grad_gate + d, total);
+    }
+#pragma GCC unroll 6
+    for (int t = 0; t < kBlock; ++t) grad_attention[n * kBlock + t] = sum_of(dots[t]);
+  }
+}
+
+// In place, on [N, kBlock].
+void through_softmax(int64_t word_count, const float* attention, float* grads) {
+  float means[kBlock] = {};
+  for (int64_t i = 0; i < word_count * kBlock; i += kBlock) {
+    for (int t = 0; t < kBlock; ++t) means[t] += attention[i + t] * grads[i + t];
+  }
+  for (int64_t i = 0; i < word_count * kBlock; i += kBlock) {
+    for (int t = 0; t < kBlock; ++t) grads[i + t] = attention[i + t] * (grads[i + t] - means[t]);
+  }
+}
+
+// d score / d a = d score / d q = 4 p r (1 - r), and d score / d p = -2 r. Finding r again costs less than
+// reading back a [T, N, D] array would. `grad_scores` is [N, kBlock], and `grad_terms` [kBlock, stride].
+template <bool kFactored>
+void through_scores(const Terms& frames, const Terms& words, int64_t word_count, const float* p,
+                    const float* grad_scores, float* grad_terms, const TaskSums& sums) {
+  const int64_t stride = frames.stride();
+  const float* frame = kFactored ? frames.factors() : frames.terms();
+  const float* word = kFactored ? words.factors() : words.terms();
+  float* const grad_words = sums.word_terms.data;
+  const int64_t grad_stride = sums.word_terms.stride;
+  for (int64_t d = 0; d < stride; d += kLanes) {
+    const Vec scale = 4.0f * load(p + d);
+    Vec by_frame[kBlock] = {}, grad_p{};
+    for (int64_t n = 0; n < word_count; ++n) {
+      const Vec own = load(word + n * stride + d);
+      Vec by_word{}, weighted_sum{};
+#pragma GCC unroll 6
+      for (int t = 0; t < kBlock; ++t) {
+        const Vec r = 1.0f / denominator<kFactored>(load(frame + t * stride + d), own);
+        const Vec weighted = r * grad_scores[n * kBlock + t];
+        const Vec slope = weighted - weighted * r;
+        weighted_sum = t ? weighted_sum + weighted : weighted;
+        by_word = t ? by_word + slope : slope;
+        by_frame[t] += slope;
+      }
+      grad_p += weighted_sum;
+      add_to(grad_words + n * grad_stride + d, scale * by_word);
+    }
+    add_to(sums.p + d, -2.0f * grad_p);
+#pragma GCC unroll 6
+    for (int t = 0; t < kBlock; ++t) store(grad_terms + t * stride + d, scale * by_frame[t]);
+  }
+}
+
+// Writes the gradient of a, and the part of the frames' gradient that does not pass through w_v.
+// `grad_terms` has the plan's stride.
+void differentiate_frames(const WordGate& op, const Plan& plan, int64_t task, const float* upstream,
+                          float* grad_frames, Rows grad_terms, const TaskSums& sums) {
+  const Range own = plan.frames_of(task);
+  if (own.size() == 0) return;
+  const Query query({op.word_terms, 2 * op.width}, plan.words.of(task / plan.parts), op.width);
+  const int64_t stride = plan.stride;
+  Terms terms(kBlock, op.width);
+  const Scratch memory(kBlock * (stride + 2 * query.count));
+  float *const block = memory.data(), *const attention = block + kBlock * stride;
+  float* const grad_scores = attention + kBlock * query.count;
+
+  for (int64_t first = own.begin; first < own.end; first += kBlock) {
+    const int64_t count = std::min<int64_t>(kBlock, own.end - first);
+    const ConstRows saved_attention{op.attention + first * op.word_count, op.word_count};
+    const float *frames[kBlock], *grads[kBlock];
+    float* direct[kBlock];
+    for (int64_t t = 0; t < kBlock; ++t) {
+      for (int64_t n = 0; n < query.count; ++n)
+        attention[n * kBlock + t] = t < count ? saved_attention[t][n] : 0;
+      std::fill(block + t * stride + (t < count ? op.width : 0), block + (t + 1) * stride, 0.0f);
+      if (t >= count) continue;
+      frames[t] = plan.frames.pick(op.frames, op.width)[first + t];
+      grads[t] = plan.frames.pick(upstream, op.width)[first + t];
+      direct[t] = grad_frames ? plan.frames.pick(grad_frames, op.width)[first + t] : nullptr;
+    }
+
+    const float* b_g = plan.b_g.data();
+    multiply(saved_attention, count, query.gates, [&](int64_t t, int64_t d, Vec logits, int lanes) {
+      const Vec gate = sigmoid(logits + load(b_g + d));
+      const Vec passed = load(grads[t] + d, lanes) * gate;
+      if (direct[t]) store(direct[t] + d, passed, lanes);
+      store(block + t * stride + d, passed * load(frames[t] + d, lanes) * (1.0f - gate));
+    });
+    add_column_sums({block, stride}, count, stride, sums.b_g);
+    through_mixture(query, stride, block, attention, grad_scores, sums.word_terms.from(0, stride));
+    through_softmax(query.count, attention, grad_scores);
+
+    terms.fill({op.frame_terms + first * op.width, op.width}, count);
+    const auto finish =
+        terms.in_range() && query.terms.in_range() ? through_scores<true> : through_scores<false>;
+    finish(terms, query.terms, query.count, plan.p.data(), grad_scores, block, sums);
+    std::copy_n(block, count * stride, grad_terms[first]);
+  }
+}
+
+void write_column_sums(ConstRows source, int64_t rows, int64_t columns, float* sums) {
+  if (!sums) return;
+  std::fill_n(sums, columns, 0.0f);
+  add_column_sums(source, rows, columns, sums);
+}
+
+}  // namespace
+
+void word_gate_forward(const WordGate& op, float* output, int threads) {
+  const Plan plan(op, threads);
+  const int64_t width = op.width, word_width = op.word_width;
+  prefer_huge_pages(output, op.batch * op.frame_count * width);
+  if (op.frame_terms) prefer_huge_pages(op.frame_terms, plan.frames.count() * width);
+
+  const Scratch unsaved(op.word_terms ? 0 : plan.words.count() * 2 * width);
+  const Rows word_terms{op.word_terms ? op.word_terms : unsaved.data(), 2 * width};
+  const Operand words = plain(plan.words.pick(op.words, word_width));
+  const Extent per_word{plan.words.count(), width, word_width};
+  gemm(per_word, words, transposed({op.w_q, word_width}), write_into(word_terms, op.b), threads);
+  gemm(per_word, words, transposed({op.w_g, word_width}), write_into(word_terms.from(0, width)), threads);
+
+  // At inference each frame's terms wait in its row of the output.
+  const Rows frame_terms = op.frame_terms ? Rows{op.frame_terms, width} : plan.frames.pick(output, width);
+  gemm({plan.frames.count(), width, width}, plain(plan.frames.pick(op.frames, width)),
+       transposed({op.w_v, width}), write_into(frame_terms), threads);
+
+  parallel_for(plan.threads, op.batch * plan.parts, [&](int64_t task) {
+    if (task % plan.parts == 0) plan.frames.zero_padding(task / plan.parts, output, width);
+    gate_frames(op, plan, task, frame_terms, word_terms, output);
+  });
+}
+
+void word_gate_backward(const WordGate& op, const float* upstream, const WordGateGradients& grads,
+                        int threads) {
+  const Plan plan(op, threads);
+  const int64_t width = op.width, word_width = op.word_width, stride = plan.stride;
+  const int64_t frame_count = plan.frames.count(), word_count = plan.words.count();
+  const int64_t tasks = op.batch * plan.parts;
+  if (grads.frames) prefer_huge_pages(grads.frames, op.batch * op.frame_count * width);
+
+  // Tasks keep their sums apart, and these are joined in a fixed order.
+  const int64_t part_floats = word_count * 2 * stride;
+  const Scratch per_frame(frame_count * stride), per_word(plan.parts * part_floats),
+      per_task(tasks * 2 * stride);
+  const Rows grad_a{per_frame.data(), stride}, task_sums{per_task.data(), 2 * stride};
+  const Rows grad_q{per_word.data(), 2 * stride}, grad_gates = grad_q.from(0, stride);
+  parallel_for(plan.threads, tasks, [&](int64_t task) {
+    const int64_t sample = task / plan.parts, part = task % plan.parts;
+    const Range words = plan.words.of(sample);
+    const TaskSums sums{grad_q.from(part * word_count + words.begin), task_sums[task],
+                        task_sums[task] + stride};
+    std::fill_n(sums.word_terms.data, words.size() * 2 * stride, 0.0f);
+    std::fill_n(task_sums[task], 2 * stride, 0.0f);
+    if (part == 0 && grads.frames) plan.frames.zero_padding(sample, grads.frames, width);
+    if (part == 0 && grads.words) plan.words.zero_padding(sample, grads.words, word_width);
+    differentiate_frames(op, plan, task, upstream, grads.frames, grad_a, sums);
+  });
+  add_column_sums({per_word.data() + part_floats, part_floats}, plan.parts - 1, part_floats, per_word.data());
+  write_column_sums(task_sums, tasks, width, grads.p);
+  write_column_sums(task_sums.from(0, stride), tasks, width, grads.b_g);
+  write_column_sums(grad_q, word_count, width, grads.b);
+
+  if (grads.frames) {
+    gemm({frame_count, width, width}, plain(grad_a), plain({op.w_v, width}),
+         add_into(plan.frames.pick(grads.frames, width)), threads);
+  }
+  if (grads.w_v) {
+    gemm({width, width, frame_count}, transposed(grad_a), plain(plan.frames.pick(op.frames, width)),
+         write_into({grads.w_v, width}), threads);
+  }
+  if (grads.words) {
+    const Extent extent{word_count, word_width, width};
+    const Rows target = plan.words.pick(grads.words, word_width);
+    gemm(extent, plain(grad_q), plain({op.w_q, word_width}), write_into(target), threads);
+    gemm(extent, plain(grad_gates), plain({op.w_g, word_width}), add_into(target), threads);
+  }
+  const Extent per_weight{width, word_width, word_count};
+  const Operand words = plain(plan.words.pick(op.words, word_width));
+  if (grads.w_q) gemm(per_weight, transposed(grad_q), words, write_into({grads.w_q, word_width}), threads);
+  if (grads.w_g)
+    gemm(per_weight, transposed(grad_gates), words, write_into({grads.w_g, word_width}), threads);
+}
+
+}  // namespace vtgfast::cpu::VTGFAST_TARGET

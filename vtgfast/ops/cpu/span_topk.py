@@ -1,0 +1,19 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vtgfast.ops import native
+from vtgfast.ops.cpu.handover import capsules
+from vtgfast.ops.cpu.span_argmax import empty_spans
+from vtgfast.ops.fused import Tensors
+
+
+def allocate(
+    inputs: Any, training: bool, max_length: int | None, strict: bool, k: int, nms_iou: float | None
+) -> tuple[list[Tensor], list[Tensor]]:
+    return empty_spans(inputs[0], (inputs[0].shape[0], k)), []
+
+
+def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor], *options: Any) -> None:
+    native.module().cpu.span_topk(capsules(inputs), capsules(outputs), *options, torch.get_num_threads())

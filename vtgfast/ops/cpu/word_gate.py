@@ -1,0 +1,35 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vtgfast.ops import native
+from vtgfast.ops.cpu.handover import capsules, deliver, gradient_buffers, narrowed, staging
+from vtgfast.ops.fused import Tensors
+
+
+def allocate(inputs: Any, training: bool) -> tuple[list[Tensor], list[Tensor]]:
+    frames, words = inputs[:2]
+    outputs = [frames.new_empty(frames.shape)]
+    if not training:
+        return outputs, []
+    (batch, frame_count, width), word_count = frames.shape, words.shape[1]
+    # The frames' terms, the words' two terms, and the attention.
+    shapes = (batch, frame_count, width), (batch, word_count, 2 * width), (batch, frame_count, word_count)
+    return outputs, [frames.new_empty(shape, dtype=torch.float32) for shape in shapes]
+
+
+def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
+    staged = staging(outputs)
+    native.module().cpu.word_gate_forward(
+        capsules(inputs), capsules(staged), capsules(saved), torch.get_num_threads()
+    )
+    deliver(staged, outputs)
+
+
+def backward(inputs: Any, saved: list[Tensor], grads: Tensors, needs: list[bool]) -> Tensors:
+    found = gradient_buffers(inputs[:8], needs[:8])
+    native.module().cpu.word_gate_backward(
+        capsules(inputs), capsules(saved), capsules(grads), capsules(found), torch.get_num_threads()
+    )
+    return [*narrowed(found, inputs[0].dtype), None, None]
