@@ -1,0 +1,59 @@
+"""Run each op once, forward and backward, for a sanitizer or a profiler to watch."""
+
+import argparse
+import functools
+from collections.abc import Sequence
+
+import torch
+
+import vtgfast
+from benchmarks.gpu.accuracy import Pass
+from benchmarks.gpu.cases import FUSED_OPS, Case, cases_of
+from benchmarks.gpu.contest import on_backend
+from benchmarks.gpu.workload import Draw
+
+# `codes_` kernels serve both codebook ops.
+KERNEL_PREFIXES = (*FUSED_OPS, "span_topk", "temporal_nms", "codes_")
+
+# Widths for the small shapes: the models' own, and one that leaves every tile and vector ragged.
+_WIDTHS = {"small": {"word_gate": 512}, "ragged": dict.fromkeys(FUSED_OPS, 73)}
+
+
+def _case(op: str, size: str) -> Case:
+    case = cases_of(op, tiny=size != "long")[-1]
+    if size == "long" or "D" not in case.shape:
+        return case
+    return Case(op, {**case.shape, "D": _WIDTHS[size].get(op, 256)}, case.backward)
+
+
+def _rank(draw: Draw) -> None:
+    """The variants and ops that have no benchmark."""
+    start, end, mask = draw.normal(3, 300), draw.normal(3, 300), draw.mask(3, 300)
+    vtgfast.span_argmax(start, end, mask=mask, max_length=20)
+    spans = vtgfast.span_topk(start, end, 5, mask=mask, nms_iou=0.5)
+    vtgfast.temporal_nms(torch.stack([spans.start, spans.end + 1], 2).float(), spans.score)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.driver", description=__doc__)
+    parser.add_argument("backends", nargs="+", choices=("triton", "cuda", "reference"))
+    parser.add_argument("--size", choices=("small", "ragged", "long"), default="small")
+    parser.add_argument("--dtype", choices=("float16", "bfloat16", "float32"), default="float16")
+    args = parser.parse_args(argv)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    for backend in args.backends:
+        for case in (_case(op, args.size) for op in FUSED_OPS):
+            run = Pass(case.build(device, args.dtype), case.backward)
+            outputs, gradients = run(functools.partial(on_backend, backend, run.workload.ours))
+            if not all(tensor.cpu().isfinite().all() for tensor in (*outputs, *gradients)):
+                raise SystemExit(f"{case.name} on {backend}: a result is not finite")
+            print(f"ran {case.name} on {backend}", flush=True)
+        if args.size != "long":
+            with vtgfast.use_backend(backend):
+                _rank(Draw(device, getattr(torch, args.dtype)))
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+if __name__ == "__main__":
+    main()
