@@ -97,7 +97,7 @@ class Dataset:
         start, size = 0, min(length, self._max_frames)
         if length > size:
             # For a moment longer than the crop the bounds swap, and the crop lies inside the moment.
-            low, high = sorted((min(int(last) + 1, length) - size, int(first)))
+            low, high = sorted((math.ceil(last) - size, int(first)))
             start = int(rng.integers(max(low, 0), min(high, length - size) + 1))
         return Crop(index, start, start + size), np.array([max(first - start, 0), min(last - start, size)])
 

@@ -1,0 +1,109 @@
+import json
+
+import pytest
+
+from vtgfast.data import (
+    InputError,
+    Prediction,
+    Query,
+    read_predictions,
+    read_queries,
+    write_predictions,
+    write_queries,
+)
+
+ROWS = [
+    {"qid": 7, "query": "A cook slices a crêpe.", "duration": 30, "vid": "a", "relevant_windows": [[4, 8.5]]},
+    {
+        "qid": "b_0",
+        "query": "She rinses a pan.",
+        "vid": "b",
+        "relevant_windows": [[1, 2], [9, 3]],
+        "extra": 1,
+    },
+]
+QUERIES = [
+    Query(7, "a", "A cook slices a crêpe.", 30.0, ((4.0, 8.5),)),
+    Query("b_0", "b", "She rinses a pan.", None, ((1.0, 2.0), (9.0, 3.0))),
+]
+TEXT = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def write(folder, content, name="q.jsonl"):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT,
+        TEXT.rstrip(),
+        TEXT.replace("\n", "\r\n"),
+        TEXT.replace("\n", "\r"),
+        "\n" + TEXT.replace("\n", " \n\n"),
+        *(TEXT.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")),
+        json.dumps(ROWS, indent=2),
+        TEXT.replace("8.5", '"8.5"').replace('"qid": 7', '"qid": 7.0'),
+    ],
+    ids=lambda _: "",
+)
+def test_how_a_file_was_saved_changes_nothing(tmp_path, content):
+    assert read_queries(write(tmp_path, content)) == QUERIES
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"qid": 1, "query": "cut off', "not valid JSON"),
+        ("3", "expected a JSON object"),
+        ("[" * 100_000, "nested too deeply"),
+        ('{"qid": 1, "qid": 2}', "appears twice"),
+        ({"qid": "7"}, "already used"),
+        ({"qid": True}, "'qid' must be text or a whole number"),
+        ({"vid": " "}, "'vid' is empty"),
+        ({"query": None}, "'query' is missing"),
+        ({"duration": 0}, "must be above 0"),
+        ({"duration": "1,5"}, "finite number"),
+        ({"relevant_windows": []}, "is empty"),
+        ({"relevant_windows": [1, 2]}, r"must be \[start, end\]"),
+        ({"relevant_windows": [[1, float("nan")]]}, "finite number"),
+    ],
+    ids=lambda value: str(value)[:25],
+)
+def test_a_broken_line_is_named(tmp_path, line, message):
+    line = line if isinstance(line, str) else json.dumps(ROWS[0] | {"qid": 1} | line)
+    with pytest.raises(InputError, match=rf"q\.jsonl, line 4\b.*{message}"):
+        read_queries(write(tmp_path, f"{TEXT}\n{line}\n"))
+
+
+def test_empty_and_missing_files_are_named(tmp_path):
+    with pytest.raises(InputError, match=r"q\.jsonl: the file is empty"):
+        read_queries(write(tmp_path, "\n"))
+    with pytest.raises(InputError, match=r"absent\.jsonl: No such file"):
+        read_queries(tmp_path / "absent.jsonl")
+
+
+def test_queries_to_predict_need_no_labels(tmp_path):
+    path = write(tmp_path, '{"qid": 1, "vid": "a", "query": "x"}')
+    assert read_queries(path, labelled=False) == [Query(1, "a", "x")]
+
+
+def test_json_by_video(tmp_path):
+    video = {"video_duration": 9, "timestamps": [[1, 2], [3, 4]], "sentences": [" one", "two"]}
+    assert read_queries(write(tmp_path, json.dumps({"v": video}), "val.json")) == [
+        Query("val_0", "v", "one", 9, ((1, 2),)),
+        Query("val_1", "v", "two", 9, ((3, 4),)),
+    ]
+    with pytest.raises(InputError, match="video v: 1 sentences, but 2 timestamps"):
+        read_queries(write(tmp_path, json.dumps({"v": video | {"sentences": ["one"]}})))
+    with pytest.raises(InputError, match="times in frames"):
+        read_queries(write(tmp_path, json.dumps({"v": video | {"num_frames": 90, "fps": 10}})))
+
+
+def test_what_is_written_reads_back(tmp_path):
+    predictions = [Prediction(7, "a", "x", ((1.0, 2.5), (0.0, 9.0)), (0.5, 0.25))]
+    write_queries(tmp_path / "q.jsonl", QUERIES)
+    write_predictions(tmp_path / "new" / "p.jsonl", predictions)
+    assert read_queries(tmp_path / "q.jsonl") == QUERIES
+    assert read_predictions(tmp_path / "new" / "p.jsonl") == predictions

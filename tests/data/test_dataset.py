@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+import torch
+
+from vtgfast.data import Query
+from vtgfast.data.dataset import Dataset, hold_out
+from vtgfast.data.features import FeatureOptions, FeatureStore
+from vtgfast.data.words import TextOptions, Vocabulary
+
+CPU = torch.device("cpu")
+
+
+def dataset(folder, rows, fps=1.0, **options):
+    """From (length, windows) pairs. A frame holds its query's index and its own."""
+    queries = [Query(i, str(i), "word", None, tuple(windows)) for i, (_, windows) in enumerate(rows)]
+    for i, (length, _) in enumerate(rows):
+        np.save(folder / f"{i}.npy", np.stack([np.full(length, i), np.arange(length)], 1))
+    store = FeatureStore([folder], queries, FeatureOptions(**options), fps)
+    return Dataset(queries, store, Vocabulary(["word"], np.ones((1, 3), np.float32), True), TextOptions())
+
+
+def draws(data, count):
+    rng = np.random.default_rng(0)
+    return [next(data.training_batches(1, rng, CPU)) for _ in range(count)]
+
+
+def test_an_epoch_has_each_query_once_and_pads_little(tmp_path):
+    lengths = np.random.default_rng(0).integers(1, 100, 70)
+    data = dataset(tmp_path, [(length, [(0, 1)]) for length in lengths])
+    batches = list(data.training_batches(4, np.random.default_rng(0), CPU))
+    assert len(batches) == 18
+    assert sorted(i for batch in batches for i in batch.frames[:, 0, 0].tolist()) == list(range(70))
+    assert lengths.sum() / sum(batch.frame_mask.numel() for batch in batches) > 0.85
+    for batch in batches:
+        assert torch.equal(batch.frame_mask.sum(1), batch.frame_lengths)
+        assert not batch.frames[~batch.frame_mask].any()
+
+
+def test_each_load_draws_one_window_repaired_and_in_frames(tmp_path, caplog):
+    data = dataset(tmp_path, [(20, [(1, 2.25), (6, 4), (9, 15)])], fps=2.0)
+    assert {tuple(batch.moments[0].tolist()) for batch in draws(data, 30)} == {(2, 4.5), (8, 12), (18, 20)}
+    data.report_labels(training=True)
+    assert "1 of 3 training windows are reversed" in caplog.text
+    assert "1 of 3 training windows reach outside" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("window", "starts"), [((20.5, 26.5), range(17, 21)), ((0, 3), [0]), ((45, 50), [40])]
+)
+def test_a_crop_holds_the_moment(tmp_path, window, starts):
+    batches = draws(dataset(tmp_path, [(50, [window])], max_frames=10), 40)
+    assert {batch.frames[0, 0, 1].item() for batch in batches} == set(starts)
+    for batch in batches:
+        assert batch.frames.shape[1] == 10
+        assert tuple((batch.moments[0] + batch.frames[0, 0, 1]).tolist()) == window
+
+
+def test_a_crop_lies_inside_a_longer_moment(tmp_path):
+    for batch in draws(dataset(tmp_path, [(50, [(10, 30)])], max_frames=10), 20):
+        assert batch.moments.tolist() == [[0, 10]]
+        assert 10 <= batch.frames[0, 0, 1] <= 20
+
+
+@pytest.mark.parametrize("length", [1, 10, 11, 15, 16, 47])
+def test_inference_sees_every_stretch_of_half_a_crop_whole(tmp_path, length):
+    data = dataset(tmp_path, [(length, [])], max_frames=10)
+    seen = [set(row[:, 1].tolist()) for _, batch in data.inference_batches(3, CPU) for row in batch.frames]
+    assert max(map(len, seen)) <= 10
+    for start in range(length):
+        assert any(set(range(start, min(start + 5, length))) <= crop for crop in seen)
+
+
+def test_a_recipe_that_cuts_counts_the_lost_labels(tmp_path, caplog):
+    data = dataset(tmp_path, [(50, [(1, 2), (8, 12), (20, 30), (30, 40)])], max_frames=10, long_videos="cut")
+    data.report_labels(training=True)
+    assert "2 of 4 training windows are lost" in caplog.text
+    assert "1 of 4 training windows lose their end" in caplog.text
+    assert [crops for crops, _ in data.inference_batches(3, CPU)] == [[(0, 0, 10)]]
+
+
+def test_a_seeded_share_of_the_videos_is_held_out():
+    queries = [Query(i, str(i // 3), "") for i in range(150)]
+    train, val = hold_out(queries, 0.1, seed=0)
+    assert (len(train), len(val)) == (135, 15)
+    assert not {q.vid for q in train} & {q.vid for q in val}
+    assert val == hold_out(queries, 0.1, seed=0)[1] != hold_out(queries, 0.1, seed=1)[1]

@@ -1,0 +1,70 @@
+import numpy as np
+import pytest
+
+from vtgfast.data import InputError, Query
+from vtgfast.data.words import TextOptions, Vocabulary, read_glove, tokenize
+
+GLOVE = "a 1 2\nopens name@host 9 9\ndoor 3 4\nopens 5 6e0\ncafé -7 8\n"
+
+
+def queries(*texts):
+    return [Query(i, "v", text) for i, text in enumerate(texts)]
+
+
+@pytest.fixture
+def glove(tmp_path):
+    (tmp_path / "glove.txt").write_text(GLOVE, encoding="utf-8")
+    return tmp_path / "glove.txt"
+
+
+def test_punctuation_separates_words():
+    assert tokenize("A man's\u00a0CAFE\u0301,opens_2.") == ["a", "man", "s", "café", "opens", "2"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        GLOVE.encode(),
+        GLOVE.encode("utf-16"),
+        f"5 2\n{GLOVE}".encode(),
+        GLOVE.replace(" ", "\t").encode("utf-8-sig"),
+    ],
+    ids=["plain", "utf-16", "header", "tabs"],
+)
+def test_glove_files(glove, content):
+    glove.write_bytes(content)
+    found, width = read_glove(glove, ["a", "opens", "café", "absent"])
+    assert width == 2
+    assert {word: v.tolist() for word, v in found.items()} == {"a": [1, 2], "opens": [5, 6], "café": [-7, 8]}
+
+
+@pytest.mark.parametrize("line", ["door 3", "door 3 4 5", "door 3 nan", "door 3,5 4", "door"])
+def test_a_broken_vector_is_named(glove, line):
+    glove.write_text(f"a 1 2\n{line}\n")
+    with pytest.raises(InputError, match=r"glove\.txt, line 2: expected a word and 2"):
+        read_glove(glove, ["door"])
+
+
+def test_unknown_words_are_dropped_and_reported(glove, caplog):
+    vocabulary = Vocabulary.build(queries("a zorb door"), queries("opens"), glove, TextOptions())
+    rows = vocabulary.encode(queries("A zorb opens door", "zorb"), max_words=2)
+    assert [vocabulary.vectors[row].tolist() for row in rows] == [[[1, 2], [5, 6]], []]
+    for part in ("dropped: zorb", "no known word: 1", "cut to 2 words: 1"):
+        assert part in caplog.text
+
+
+def test_only_training_words_get_a_fixed_draw(glove):
+    options = TextOptions(unknown="draw")
+    one = Vocabulary.build(queries("a zorb"), queries("blip"), glove, options)
+    other = Vocabulary.build(queries("door flub zorb"), [], glove, options)
+    assert one.words == ["a", "zorb"]
+    np.testing.assert_array_equal(one.vectors[-1], other.vectors[-1])
+
+
+def test_new_words_come_from_the_same_vectors(glove):
+    vocabulary = Vocabulary.build(queries("door"), [], glove, TextOptions())
+    assert vocabulary.extended(queries("a door"), glove).vectors.tolist() == [[3, 4], [1, 2]]
+    for content, message in (("a 1 2 3", "3 wide"), ("door 0 1", "not the word vectors")):
+        glove.write_text(content)
+        with pytest.raises(InputError, match=message):
+            vocabulary.extended(queries("a door"), glove)

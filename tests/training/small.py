@@ -1,0 +1,14 @@
+"""Runs that take a second or two."""
+
+import dataclasses
+
+from vtgfast.data.synthetic import SyntheticOptions, write_synthetic
+
+MODEL = {"model.hidden_size": 8, "model.blocks": 1, "batch_size": 16}
+
+
+def small_data(folder, **shape):
+    """Keyword arguments of `train` for a new synthetic set."""
+    options = SyntheticOptions(videos=20, frames=20, feature_size=16, words=3, word_size=16, noise=0.5)
+    sources = write_synthetic(folder, dataclasses.replace(options, **shape))
+    return {name: getattr(sources, name) for name in ("train", "val", "features", "text")}
