@@ -12,8 +12,13 @@ def pytest_generate_tests(metafunc):
     op = metafunc.module.OP
     wanted = getattr(metafunc.function, "wants_target", lambda target: True)
     chosen = [target for target in targets(op.name) if wanted(target)]
+    slow = getattr(metafunc.function, "slow_when_interpreted", False)
+
+    def marks(target):
+        return target.marks + [pytest.mark.full] * (slow and target.interpreted)
+
     if "pinned" not in metafunc.fixturenames:
-        params = [pytest.param(target, id=target.id, marks=target.marks) for target in chosen]
+        params = [pytest.param(target, id=target.id, marks=marks(target)) for target in chosen]
         metafunc.parametrize("target", params, indirect=True)
         return
 
@@ -23,7 +28,7 @@ def pytest_generate_tests(metafunc):
         for dtype in DTYPES:
             for label, variant in (op.gpu_variants if target.on_gpu else {"any": {}}).items():
                 name = f"{target.id}-{dtype_name(dtype)}-{label}"
-                params.append(pytest.param(target, {"dtype": dtype, **variant}, id=name, marks=target.marks))
+                params.append(pytest.param(target, {"dtype": dtype, **variant}, id=name, marks=marks(target)))
     metafunc.parametrize(("target", "pinned"), params, indirect=["target"])
 
 

@@ -8,7 +8,7 @@ from tests.support.integration import Integration
 from tests.support.memory import assert_never_builds
 from tests.support.ops.codebook_assign import OP
 from tests.support.running import run
-from tests.support.targets import only
+from tests.support.targets import only, slow_when_interpreted
 
 
 class TestContract(GradientContract, Integration, OnGpu):
@@ -40,6 +40,7 @@ def test_the_lowest_of_identical_codes_wins(target, dtype, projected):
     check(OP, target, dtype=dtype, K=259, distinct=40, weight=projected, bias=projected)
 
 
+@slow_when_interpreted
 def test_every_frame_takes_one_code(target):
     check(OP, target, dtype=torch.float16, T=257, distinct=1)
 
@@ -53,6 +54,7 @@ def test_no_real_frame(target):
 
 
 @only(lambda target: target.first_of_its_kind)
+@slow_when_interpreted
 def test_no_tensor_of_every_frame_and_code(target):
     frames, codes = (2**18, 1024) if target.on_gpu else (384, 384)
     assert_never_builds(OP, target, "BTK", B=1, T=frames, K=codes, mask="full")

@@ -7,7 +7,7 @@ from tests.support.gpu import OnGpu
 from tests.support.integration import Integration
 from tests.support.ops.conv_pyramid import OP, levels_of
 from tests.support.running import arguments
-from tests.support.targets import only
+from tests.support.targets import only, slow_when_interpreted
 
 
 class TestContract(GradientContract, Integration, OnGpu):
@@ -26,6 +26,7 @@ def test_worked_example(target):
 
 
 @pytest.mark.parametrize("frames", [1, 2, 7])
+@slow_when_interpreted
 def test_levels_with_a_stride_longer_than_the_video(target, frames):
     check(OP, target, T=frames, depths=(0, 1, 3))
 
@@ -35,10 +36,12 @@ def test_nothing_but_empty_levels(target):
 
 
 @only(lambda target: not target.on_gpu)
+@slow_when_interpreted
 def test_wide_features(target):
     check(OP, target, B=1, T=5, D=515, depths=(1,), lengths=False)
 
 
+@slow_when_interpreted
 def test_lengths_of_any_kind(target):
     case = OP.case()
     tensors = arguments(case, target.device)

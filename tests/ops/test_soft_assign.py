@@ -8,7 +8,7 @@ from tests.support.gpu import OnGpu
 from tests.support.integration import Integration
 from tests.support.memory import assert_never_builds
 from tests.support.ops.soft_assign import OP
-from tests.support.targets import only
+from tests.support.targets import only, slow_when_interpreted
 
 
 class TestContract(GradientContract, Integration, OnGpu):
@@ -28,6 +28,7 @@ def test_large_features_at_the_default_temperature(target, dtype):
 
 
 @every_dtype
+@slow_when_interpreted
 def test_one_code_sends_no_gradient_to_the_frames(target, dtype):
     check(OP, target, dtype=dtype, K=1)
 
@@ -37,6 +38,7 @@ def test_extreme_temperatures(target, softness):
     check(OP, target, softness=softness, needs=())
 
 
+@slow_when_interpreted
 def test_identical_codes_and_more_than_1024(target):
     check(OP, target, K=1031, distinct=40)
 
@@ -46,6 +48,7 @@ def test_no_real_frame(target):
 
 
 @only(lambda target: target.first_of_its_kind)
+@slow_when_interpreted
 def test_no_tensor_of_every_frame_and_code(target):
     frames, codes = (2**18, 1024) if target.on_gpu else (384, 384)
     assert_never_builds(OP, target, "BTK", B=1, T=frames, K=codes, mask="full")

@@ -9,7 +9,7 @@ from tests.support.gpu import OnGpu
 from tests.support.integration import Integration
 from tests.support.memory import assert_never_builds
 from tests.support.ops.span_argmax import OP, VALUES
-from tests.support.targets import only
+from tests.support.targets import only, slow_when_interpreted
 
 
 class TestContract(SelectionContract, Integration, OnGpu):
@@ -56,12 +56,14 @@ def test_nan_counts_on_any_real_frame(target):
 
 
 @pytest.mark.parametrize("values", VALUES)
+@slow_when_interpreted
 def test_each_kind_of_scores(target, values):
     for max_length in (None, 20):
         check(OP, target, B=4, T=70, values=values, max_length=max_length)
 
 
 @pytest.mark.parametrize(("values", "max_length"), [("rounded", None), ("falling", 1030), ("ties", 3)])
+@slow_when_interpreted
 def test_more_than_2048_frames(target, values, max_length):
     check(OP, target, B=1, T=2100, mask="full", values=values, max_length=max_length)
 

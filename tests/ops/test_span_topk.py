@@ -11,7 +11,7 @@ from tests.support.memory import assert_never_builds
 from tests.support.ops.span_argmax import VALUES
 from tests.support.ops.span_topk import OP
 from tests.support.running import arguments
-from tests.support.targets import only
+from tests.support.targets import only, slow_when_interpreted
 
 
 class TestContract(SelectionContract, Integration, OnGpu):
@@ -44,6 +44,7 @@ def test_k_of_zero(target):
 
 
 @pytest.mark.parametrize("nms_iou", [None, 0.0, 0.3, 0.6, 0.7, 1.0])
+@slow_when_interpreted
 def test_every_span_in_order(target, nms_iou):
     frames = 6 if target.interpreted else 11
     options = {"mask": "full", "max_length": None, "strict": False}
@@ -51,11 +52,13 @@ def test_every_span_in_order(target, nms_iou):
 
 
 @pytest.mark.parametrize("values", VALUES)
+@slow_when_interpreted
 def test_each_kind_of_scores(target, values):
     check(OP, target, values=values, max_length=None)
 
 
 @only(lambda target: target.fused)
+@slow_when_interpreted
 def test_more_than_2048_frames(target):
     check(OP, target, B=1, T=2100, k=3, mask="full", values="normal", max_length=100)
 

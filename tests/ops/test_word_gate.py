@@ -10,7 +10,7 @@ from tests.support.integration import Integration
 from tests.support.memory import assert_never_builds
 from tests.support.ops.word_gate import OP
 from tests.support.running import arguments
-from tests.support.targets import only
+from tests.support.targets import only, slow_when_interpreted
 
 
 class TestContract(GradientContract, Integration, OnGpu):
@@ -36,6 +36,7 @@ def test_no_real_frame(target):
 
 
 @every_dtype
+@slow_when_interpreted
 def test_one_word_sends_no_gradient_to_the_attention(target, dtype):
     check(OP, target, dtype=dtype, N=1, word_mask="full")
 
@@ -48,11 +49,13 @@ def test_large_terms_that_cancel_inside_tanh(target, dtype):
 
 @only(lambda target: not target.on_gpu)
 @pytest.mark.parametrize(("D", "Dq"), [(515, 9), (9, 1030)])
+@slow_when_interpreted
 def test_wide_features(target, D, Dq):
     check(OP, target, B=2, T=5, N=3, D=D, Dq=Dq, frame_mask=None, word_mask=None)
 
 
 @only(lambda target: target.first_of_its_kind)
+@slow_when_interpreted
 def test_no_tensor_of_every_frame_word_and_channel(target):
     frames = 2**17 if target.on_gpu else 2048 if target.backend == "cpu" else 128
     assert_never_builds(OP, target, "BTND", B=1, T=frames, N=64, frame_mask="full", word_mask="full")

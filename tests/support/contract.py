@@ -17,7 +17,7 @@ from tests.support.running import (
     upstream_gradients,
 )
 from tests.support.strategies import for_all, thorough
-from tests.support.targets import only
+from tests.support.targets import only, slow_when_interpreted
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=dtype_name)
 
@@ -40,6 +40,7 @@ class Contract:
         for_all(recipes, target, lambda recipe: check(self.op, target, **recipe), self.effort)
 
     @pytest.mark.parametrize("layout", LAYOUTS[1:])
+    @slow_when_interpreted
     def test_any_strides(self, target, layout):
         check(self.op, target, layout=layout, dtype=torch.float16, mask_dtype=torch.int64)
 
@@ -87,6 +88,7 @@ class Contract:
     def test_a_papers_shape(self, target):
         check(self.op, target, **next(iter(self.op.papers.values())))
 
+    @slow_when_interpreted
     def test_inference_mode(self, target):
         case = self.op.case(needs=())
         with torch.inference_mode():
@@ -99,6 +101,7 @@ class SelectionContract(Contract):
 
     effort = 2.0
 
+    @slow_when_interpreted
     def test_autocast_does_not_lower_it(self, target):
         values = "positive" if self.op.name == "temporal_nms" else "normal"
         with torch.autocast(target.device, torch.bfloat16):
@@ -117,6 +120,7 @@ class SelectionContract(Contract):
         check(self.op, target, mask="empty")
 
     @every_dtype
+    @slow_when_interpreted
     def test_large_values(self, target, dtype):
         check(self.op, target, dtype=dtype, scale=1e3)
 
@@ -129,6 +133,7 @@ class GradientContract(Contract):
         check(self.op, target, dtype=dtype, scale=1e3)
 
     @pytest.mark.parametrize("dtype", DTYPES[1:], ids=dtype_name)
+    @slow_when_interpreted
     def test_autocast(self, target, dtype):
         case = self.op.case(dtype=dtype)
         function = torch.autocast(target.device, dtype)(self.op.bind(self.op.public, case))
@@ -136,6 +141,7 @@ class GradientContract(Contract):
 
     # PyTorch's own backward passes follow the autocast that they run in.
     @only(lambda target: target.backend not in ("reference", "cudnn"))
+    @slow_when_interpreted
     def test_backward_under_autocast_keeps_float32(self, target):
         case = self.op.case()
         function = torch.autocast(target.device, enabled=False)(self.op.bind(self.op.public, case))
@@ -167,6 +173,7 @@ class GradientContract(Contract):
             second = gradients(case, tensors, outputs, upstream)
         self.op.judge(case, Results(kept, second), target.device)
 
+    @slow_when_interpreted
     def test_broadcast_upstream_gradients(self, target):
         case = self.op.case()
         tensors = arguments(case, target.device)
@@ -177,6 +184,7 @@ class GradientContract(Contract):
         for name, value in expected.items():
             assert accuracy.rms(found[name] - value) <= 1e-5 * accuracy.rms(value), name
 
+    @slow_when_interpreted
     def test_second_order_is_right_or_raises(self, target):
         case = self.op.case()
 

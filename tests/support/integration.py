@@ -8,7 +8,7 @@ import vtgfast
 from tests.support.op import Op
 from tests.support.running import Results, arguments, detached, gradients, run, upstream_gradients
 from tests.support.strategies import thorough
-from tests.support.targets import only
+from tests.support.targets import only, slow_when_interpreted
 
 once_a_backend = only(lambda target: target.first_of_its_kind)
 
@@ -45,6 +45,7 @@ class Integration:
             self.op.judge(case, run(compiled, case, target.device, poison=False), target.device)
 
     @once_a_backend
+    @slow_when_interpreted
     def test_opcheck(self, target):
         if not (target.fused or thorough()):
             pytest.skip("runs with --full, since the references are slow to trace")
@@ -83,6 +84,7 @@ class Integration:
 
     @once_a_backend
     @pytest.mark.parametrize("enabled", [True, False], ids=["on", "off"])
+    @slow_when_interpreted
     def test_profiling_ranges(self, target, enabled):
         case = self.op.case()
         tensors = arguments(case, target.device)

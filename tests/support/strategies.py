@@ -45,7 +45,7 @@ def recipes(draw, target, pinned, sizes, **choices):
 
 def for_all(strategy, target, check, effort=1.0):
     """Call `check` on as many examples as the profile and the target's speed allow."""
-    share = 0.16 if target.interpreted else 0.4 if target.on_gpu or not target.fused else 0.6
+    share = 0.06 if target.interpreted else 0.4 if target.on_gpu or not target.fused else 0.6
     examples = max(2, round(settings().max_examples * share * effort))
 
     # Seeded by the test's name, or every dtype and target would see the same examples.

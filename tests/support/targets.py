@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import vtgfast
+from tests.support import interpreter
 from vtgfast.ops import backends
 
 
@@ -51,6 +52,9 @@ class Target:
         with contextlib.ExitStack() as stack:
             if self.isa:
                 stack.enter_context(mock.patch.dict(os.environ, VTGFAST_ISA=self.isa))
+            if self.interpreted:
+                stack.enter_context(interpreter.patching_once_a_launch())
+                stack.enter_context(interpreter.products_in_one_order())
             if self.backend == "cudnn":
                 # cuDNN follows PyTorch's switch, which by default trades float32 for TF32.
                 stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
@@ -77,6 +81,12 @@ def only(wanted):
         return test
 
     return mark
+
+
+def slow_when_interpreted(test):
+    """Under Triton's interpreter, run the decorated test only with --full."""
+    test.slow_when_interpreted = True
+    return test
 
 
 def _instruction_sets():
