@@ -1,0 +1,89 @@
+// What codebook_assign and soft_assign share: making the codes, and finishing their gradient.
+#pragma once
+
+#include "cuda/device.cuh"
+
+namespace vtgfast::cuda {
+namespace {
+
+// A block takes one frame's row of products, and each thread up to kRowChunks x V of them at a time.
+constexpr int kRowChunks = 4;
+
+inline int row_threads(const CodeShape& s) { return threads_for(s.codes, kRowChunks * kWide, kThreads); }
+
+inline int64_t prepare_blocks(const CodesPrepare& a) {
+  const int64_t for_codes = ceil_div(a.shape.codes, kThreads / kWarp);
+  const int64_t for_frames = a.clean_z ? ceil_div(a.shape.rows * a.shape.width, kThreads * kWide) : 0;
+  return for_codes > for_frames ? for_codes : for_frames;
+}
+
+// A warp a code. Norms are those of the rounded codes, so that norm - 2 product is a true distance.
+template <typename T, int V>
+VTGFAST_DEVICE void prepare_codes(const CodesPrepare& a) {
+  const CodeShape& s = a.shape;
+  for (int64_t k = grid_warp(); k < s.codes; k += grid_warps()) {
+    float norm = 0.0f;
+    for (int64_t d = lane() * V; d < s.width; d += kWarp * V) {
+      const int64_t at = k * s.width + d;
+      Floats<V> code = a.projected ? load<float, V>(a.projected, at) : load<T, V>(a.codebook, at);
+      const Floats<V> bias = load_if<T, V>(a.bias, a.bias, d);
+#pragma unroll
+      for (int v = 0; v < V; ++v) {
+        code[v] += bias[v];
+        const float rounded = static_cast<float>(static_cast<T>(code[v]));
+        norm += rounded * rounded;
+      }
+      store<T>(a.codes, at, code);
+      if (a.exact_codes) store<float>(a.exact_codes, at, code);
+    }
+    norm = warp_reduce<Sum>(norm);
+    if (lane() == 0) a.norms[k] = norm;
+    if (lane() == 0 && a.counts) a.counts[k] = 0;
+  }
+  if (a.clean_z) copy_real_rows<T, V>(a.z, a.clean_z, s.mask, s.rows, s.width);
+}
+
+// The squared distances to V codes, less the frame's squared length.
+template <int V>
+VTGFAST_DEVICE Floats<V> distances(const float* products, const float* norms, int64_t k) {
+  const Floats<V> product = load<float, V>(products, k);
+  Floats<V> distance = load<float, V>(norms, k);
+#pragma unroll
+  for (int v = 0; v < V; ++v) distance[v] = fmaf(-2.0f, product[v], distance[v]);
+  return distance;
+}
+
+// Stores `gradient(k, d)` for every code, and its sum over the codes. A block has V channels.
+template <typename T, int V, typename Gradient>
+VTGFAST_DEVICE void finish_codes(const CodeShape& s, void* d_codes, void* d_bias, Gradient gradient) {
+  __shared__ Floats<V> by_warp[kThreads / kWarp];
+  for (int64_t d = int64_t{blockIdx.x} * V; d < s.width; d += int64_t{gridDim.x} * V) {
+    Floats<V> sum = {};
+    for (int64_t from = threadIdx.x; from < s.codes; from += kRowChunks * kThreads) {
+      Floats<V> d_code[kRowChunks];
+#pragma unroll
+      for (int c = 0; c < kRowChunks; ++c) d_code[c] = gradient(least(from + c * kThreads, s.codes - 1), d);
+#pragma unroll
+      for (int c = 0; c < kRowChunks; ++c) {
+        if (from + c * kThreads >= s.codes) break;
+        store<T>(d_codes, (from + c * kThreads) * s.width + d, d_code[c]);
+#pragma unroll
+        for (int v = 0; v < V; ++v) sum[v] += d_code[c][v];
+      }
+    }
+    if (!d_bias) continue;
+#pragma unroll
+    for (int v = 0; v < V; ++v) sum[v] = warp_reduce<Sum>(sum[v]);
+    if (lane() == 0) by_warp[warp()] = sum;
+    __syncthreads();
+    if (threadIdx.x < V) {
+      float total = 0.0f;
+      for (int w = 0; w < kThreads / kWarp; ++w) total += by_warp[w][threadIdx.x];
+      store_one<T>(d_bias, d + threadIdx.x, total);
+    }
+    __syncthreads();
+  }
+}
+
+}  // namespace
+}  // namespace vtgfast::cuda

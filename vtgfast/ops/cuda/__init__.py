@@ -1,0 +1,1 @@
+"""The `cuda` back end: PyTorch's matrix products, with the kernels of csrc/cuda between them."""
