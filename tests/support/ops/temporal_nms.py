@@ -11,9 +11,10 @@ from tests.support.strategies import BATCHES, EDGES
 
 def _final_scores(windows, scores, iou, method):
     """Greedy suppression of one sample's real windows, in the precision of the arrays."""
-    scores, waiting = scores.copy(), list(range(len(scores)))
-    while waiting:
-        best = waiting.pop(scores[waiting].argmax())
+    scores, waiting = scores.copy(), np.arange(len(scores))
+    while len(waiting):
+        best = waiting[scores[waiting].argmax()]
+        waiting = waiting[waiting != best]
         (start, end), others = windows[best], windows[waiting]
         shared = np.maximum(np.minimum(others[:, 1], end) - np.maximum(others[:, 0], start), 0)
         covered = (others[:, 1] - others[:, 0]) + (end - start) - shared
