@@ -21,6 +21,7 @@ from vtgfast.ops.backends import why_missing
 
 FORMAT_VERSION = 1
 _GPU_BYTES_A_JOB = 3 << 30
+_INTERRUPTED = "interrupted"
 
 
 def measure(cases: Sequence[Case], settings: Settings, jobs: int, limit: float) -> dict[str, Any]:
@@ -30,6 +31,9 @@ def measure(cases: Sequence[Case], settings: Settings, jobs: int, limit: float) 
     workers = [Worker(case, settings) for case in cases]
     device = None
     for first in range(0, len(workers), jobs):
+        if any(worker.failure == _INTERRUPTED for worker in workers):
+            _interrupt(workers[first:])
+            break
         device = _run_together(workers[first : first + jobs], limit) or device
     return {
         "version": FORMAT_VERSION,
@@ -42,7 +46,7 @@ def measure(cases: Sequence[Case], settings: Settings, jobs: int, limit: float) 
 
 
 def _run_together(workers: list[Worker], limit: float) -> dict[str, Any] | None:
-    began = time.time()
+    began, device = time.time(), None
 
     def progress(step: str) -> None:
         print(f"{len(workers)} cases {step} after {time.time() - began:.0f} s", file=sys.stderr, flush=True)
@@ -60,11 +64,19 @@ def _run_together(workers: list[Worker], limit: float) -> dict[str, Any] | None:
             for worker in workers:
                 worker.advance("profile")
             progress("profiled")
+        except KeyboardInterrupt:  # what was measured is still reported
+            _interrupt(workers)
         finally:
             for worker in workers:
                 worker.hang_up()
             list(pool.map(lambda worker: worker.close(patience=3), workers))
     return device
+
+
+def _interrupt(workers: list[Worker]) -> None:
+    for worker in workers:
+        worker.failure = _INTERRUPTED
+        worker.close()
 
 
 def _record(worker: Worker, rehearse: bool) -> dict[str, Any]:

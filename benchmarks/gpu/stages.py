@@ -143,7 +143,7 @@ def _bench(setting: Setting) -> list[Step]:
     report = setting.out / "bench.json"
     report.unlink(missing_ok=True)
     command = [_PYTHON, "-m", "benchmarks.gpu.run", "--out", setting.out]
-    command += [] if setting.gpu else ["--rehearse", "--compile", "off"]
+    command += [] if setting.gpu else ["--rehearse", "--compile", "off", "--match", "bwd"]
     return [Step("benchmarks", command, lambda log: tables.summary(json.loads(report.read_bytes())))]
 
 

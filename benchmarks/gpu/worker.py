@@ -42,7 +42,7 @@ class Worker:
                 break
             except WorkerFailed as error:
                 if self._trying is None or time.time() > began + limit:
-                    self.failure = f"{self._trying or 'set-up'}: {error}"
+                    self.failure = self.failure or f"{self._trying or 'set-up'}: {error}"
                 else:
                     excluded[self._trying] = str(error)
         self.prepare_seconds = time.time() - began
@@ -53,7 +53,7 @@ class Worker:
             try:
                 return self._ask(_STEP_SECONDS, name)
             except WorkerFailed as error:
-                self.failure = f"{name}: {error}"
+                self.failure = self.failure or f"{name}: {error}"
         return None
 
     def advance(self, name: str) -> None:

@@ -46,7 +46,7 @@ def _run(x: Tensor, flat: Tensor, hidden: int, directions: int) -> tuple[Tensor,
 
 @contextlib.contextmanager
 def _without_tf32() -> Iterator[None]:
-    switch: Any = torch.backends.cudnn.rnn  # type: ignore[attr-defined]
+    switch: Any = torch.backends.cudnn.rnn
     previous, switch.fp32_precision = switch.fp32_precision, "ieee"
     try:
         yield
