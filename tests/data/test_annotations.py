@@ -56,6 +56,9 @@ def test_how_a_file_was_saved_changes_nothing(tmp_path, content):
     ("line", "message"),
     [
         ('{"qid": 1, "query": "cut off', "not valid JSON"),
+        ('{"qid": 1,}', "comma"),
+        ("// a note", "comments"),
+        ("```", "code fence"),
         ("3", "expected a JSON object"),
         ("[" * 100_000, "nested too deeply"),
         ('{"qid": 1, "qid": 2}', "appears twice"),
@@ -92,13 +95,19 @@ def test_queries_to_predict_need_no_labels(tmp_path):
 def test_json_by_video(tmp_path):
     video = {"video_duration": 9, "timestamps": [[1, 2], [3, 4]], "sentences": [" one", "two"]}
     assert read_queries(write(tmp_path, json.dumps({"v": video}), "val.json")) == [
-        Query("val_0", "v", "one", 9, ((1, 2),)),
-        Query("val_1", "v", "two", 9, ((3, 4),)),
+        Query("val_v_0", "v", "one", 9, ((1, 2),)),
+        Query("val_v_1", "v", "two", 9, ((3, 4),)),
     ]
     with pytest.raises(InputError, match="video v: 1 sentences, but 2 timestamps"):
         read_queries(write(tmp_path, json.dumps({"v": video | {"sentences": ["one"]}})))
     with pytest.raises(InputError, match="times in frames"):
         read_queries(write(tmp_path, json.dumps({"v": video | {"num_frames": 90, "fps": 10}})))
+
+
+def test_ids_do_not_depend_on_the_order_of_the_videos(tmp_path):
+    videos = [(vid, {"timestamps": [[1, 2]], "sentences": [vid]}) for vid in "ab"]
+    one, other = (read_queries(write(tmp_path, json.dumps(dict(v)))) for v in (videos, videos[::-1]))
+    assert one == other[::-1]
 
 
 def test_what_is_written_reads_back(tmp_path):

@@ -57,7 +57,7 @@ def read_records(path: PathLike) -> list[tuple[str, dict[str, Any]]]:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             place = f"line {error.lineno}, column {error.colno}"
-            raise InputError(f"{where}: not valid JSON ({error.msg}: {place})") from None
+            raise InputError(f"{where}: not valid JSON ({_cause(error)}: {place})") from None
         except RecursionError:
             raise InputError(f"{where}: the JSON is nested too deeply") from None
         except ValueError as error:
@@ -72,6 +72,15 @@ def read_records(path: PathLike) -> list[tuple[str, dict[str, Any]]]:
     if not records:
         raise InputError(f"{path}: the file is empty")
     return records
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    before, after = error.doc[: error.pos].rstrip()[-1:], error.doc[error.pos : error.pos + 3]
+    if before == "," and after.startswith(("}", "]")):
+        return "it allows no comma after the last item"
+    if after.startswith(("//", "/*", "#")):
+        return "it allows no comments"
+    return "remove the code fence" if after == "```" else error.msg
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -111,11 +120,12 @@ def replacing(path: PathLike) -> Iterator[Path]:
     if path.exists() and not path.is_file():  # a pipe or /dev/stdout must not be replaced
         yield path
         return
+    path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
     try:
         yield partial
-        partial.replace(path.resolve())
+        partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -75,7 +75,6 @@ def _from_line(where: str, record: dict[str, Any], labelled: bool) -> Query:
 
 
 def _from_videos(path: PathLike, videos: dict[str, Any], labelled: bool) -> Iterator[Query]:
-    count = 0
     for vid, video in videos.items():
         where = f"{path}, video {vid}"
         sentences = field(video, "sentences", list, where)
@@ -85,12 +84,13 @@ def _from_videos(path: PathLike, videos: dict[str, Any], labelled: bool) -> Iter
         times = field(video, "timestamps", list, where) if labelled else [None] * len(sentences)
         if len(times) != len(sentences):
             raise InputError(f"{where}: {len(sentences)} sentences, but {len(times)} timestamps")
-        for sentence, time in zip(sentences, times, strict=True):
+        for index, (sentence, time) in enumerate(zip(sentences, times, strict=True)):
             if not isinstance(sentence, str):
                 raise InputError(f"{where}: a sentence must be text, not {brief(sentence)}")
             windows = (read_window(time, where),) if labelled else ()
-            yield Query(f"{Path(path).stem}_{count}", vid.strip(), sentence.strip(), duration, windows, where)
-            count += 1
+            # Counted within the video, so that saving the file with its keys in another order changes no id.
+            qid = f"{Path(path).stem}_{vid.strip()}_{index}"
+            yield Query(qid, vid.strip(), sentence.strip(), duration, windows, where)
 
 
 def _duration(value: Any, where: str) -> float | None:

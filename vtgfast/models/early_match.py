@@ -13,7 +13,8 @@ class EarlyMatch(torch.nn.Module):
     """Gives what the LSTMs read in place of the features, [B, T, output_size], and match logits, [B, T].
 
     A frame reaches the LSTMs only through its product with the sentence, so they have little to recognise
-    a training video by. Three cues go with it: the logit, the change from the frame before, and the position.
+    a training video by. Four cues go with it: the logit, the change into the frame and out of it, and its
+    place in the video.
     """
 
     frame_scale: Tensor

@@ -1,6 +1,5 @@
 """What vtgfast finds on this machine."""
 
-import contextlib
 import importlib.metadata
 import platform
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 
 from vtgfast._version import __version__
+from vtgfast.data.errors import InputError
 from vtgfast.ops import backends, cpu
 from vtgfast.training import devices
 from vtgfast.training.recipe import recipe_names
@@ -15,11 +15,13 @@ from vtgfast.training.recipe import recipe_names
 
 def info() -> dict[str, Any]:
     """Versions, the CPU's instruction set, each op's back end by device, and why a back end is missing."""
-    default = devices.pick_device(None)
-    ops = {default.type: backends.describe(default)}
-    if default.type == "cuda":
-        with contextlib.suppress(ValueError):  # a GPU's back end is forced
-            ops["cpu"] = backends.describe(torch.device("cpu"))
+    on_gpu, ops = torch.cuda.is_available(), {}
+    for name in ("cuda", "cpu") if on_gpu else ("cpu",):
+        try:
+            ops[name] = backends.describe(devices.pick_device(name))
+        except InputError:  # a forced back end may suit only one of the two devices
+            if name == "cpu" and not ops:
+                raise
     missing = {
         name: why for name in ("cpu", "triton", "cuda", "cudnn") if (why := backends.why_missing(name))
     }
@@ -34,7 +36,7 @@ def info() -> dict[str, Any]:
         },
         "instruction_set": None if "cpu" in missing else cpu.instruction_set(),
         "threads": torch.get_num_threads(),
-        "gpu": torch.cuda.get_device_name(default) if default.type == "cuda" else None,
+        "gpu": torch.cuda.get_device_name() if on_gpu else None,
         "ops": ops,
         "missing": missing,
         "recipes": recipe_names(),

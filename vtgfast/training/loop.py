@@ -137,9 +137,12 @@ def _reopen(
     changed = dict(set(schema.keys(resolved)) - set(schema.keys(saved))).keys() - {"epochs"}
     if changed:
         raise InputError(f"{out}: only epochs may change when a run resumes, not {some(sorted(changed))}")
-    sources = sources or Sources(**manifest["sources"])
+    try:
+        sources = sources or Sources(**manifest["sources"])
+    except (KeyError, TypeError):
+        raise InputError(f"{out}: run.json does not say where the data is; give it again") from None
     data = load_data(sources, resolved)
-    if _fingerprint(data) != manifest["fingerprint"]:
+    if _fingerprint(data) != manifest.get("fingerprint"):
         raise InputError(f"{out}: the queries, features or word vectors differ from those the run began with")
     return run, resolved, sources, data
 

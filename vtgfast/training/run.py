@@ -1,5 +1,6 @@
 """A run folder: all that prediction needs, and what training needs to resume."""
 
+import contextlib
 import itertools
 import json
 from collections.abc import Mapping
@@ -27,17 +28,16 @@ class Run:
     @classmethod
     def new(cls, folder: PathLike | None, name: str) -> "Run":
         """Make `folder`, which must be absent or empty; by default the first free runs/NAME-N."""
-        if folder is None:
-            for number in itertools.count(1):
-                try:
-                    (path := Path("runs", f"{name}-{number}")).mkdir(parents=True)
-                except FileExistsError:
-                    continue
+        if folder is not None:
+            cls.require_free(folder)
+            Path(folder).mkdir(parents=True, exist_ok=True)
+            return cls(folder)
+        Path("runs").mkdir(exist_ok=True)
+        paths = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
+        while True:
+            with contextlib.suppress(FileExistsError):
+                (path := next(paths)).mkdir()
                 return cls(path)
-        assert folder is not None
-        cls.require_free(folder)
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        return cls(folder)
 
     @staticmethod
     def require_free(folder: PathLike) -> None:
