@@ -27,8 +27,9 @@ void bind_span_argmax(CudaCall& call) {
 }
 
 cuda::GateShape read_gate_shape(CudaCall& call) {
-  const int64_t B = call.size("batch"), T = call.size("frames"), N = call.size("words"),
-                D = call.size("width");
+  const int64_t B = call.size("batch"), T = call.size("frames"),
+                N = call.size("words", 1, cuda::kMostGateAxis),
+                D = call.size("width", 1, cuda::kMostGateAxis);
   return {B, T, N, D, call.optional<bool>("frame_mask", {B, T}), call.optional<bool>("word_mask", {B, N})};
 }
 

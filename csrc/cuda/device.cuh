@@ -10,6 +10,7 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 
 #include "cuda/ops.h"
 
@@ -49,9 +50,17 @@ struct alignas(sizeof(T) * V < 16 ? sizeof(T) * V : 16) Pack {
 template <int V>
 using Floats = Pack<float, V>;
 
+// Zeros if not `wanted`. Only the access is conditional, so it is predicated and several can be in flight.
 template <typename T, int V>
-VTGFAST_DEVICE Floats<V> load(const void* base, int64_t at) {
-  const Pack<T, V> raw = *reinterpret_cast<const Pack<T, V>*>(static_cast<const T*>(base) + at);
+VTGFAST_DEVICE Floats<V> load_if(bool wanted, const void* base, int64_t at) {
+  Pack<uint32_t, (sizeof(T) * V + 3) / 4> words = {};
+  Pack<T, V> raw = {};
+  if constexpr (sizeof(raw) == sizeof(words)) {
+    if (wanted) words = *reinterpret_cast<const decltype(words)*>(static_cast<const T*>(base) + at);
+    memcpy(static_cast<void*>(&raw), &words, sizeof raw);
+  } else {
+    if (wanted) raw[0] = static_cast<const T*>(base)[at];
+  }
   Floats<V> values;
 #pragma unroll
   for (int v = 0; v < V; ++v) values[v] = static_cast<float>(raw[v]);
@@ -59,8 +68,8 @@ VTGFAST_DEVICE Floats<V> load(const void* base, int64_t at) {
 }
 
 template <typename T, int V>
-VTGFAST_DEVICE Floats<V> load_if(bool wanted, const void* base, int64_t at) {
-  return wanted ? load<T, V>(base, at) : Floats<V>{};
+VTGFAST_DEVICE Floats<V> load(const void* base, int64_t at) {
+  return load_if<T, V>(true, base, at);
 }
 
 template <typename T, int V>

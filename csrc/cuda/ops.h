@@ -29,6 +29,8 @@ struct SpanArgmax {
 };
 void span_argmax(const Launch&, const SpanArgmax&);
 
+constexpr int kMostGateAxis = 1 << 30;  // words and channels are counted in 32 bits
+
 struct GateShape {
   int64_t batch, frames, words, width;
   const bool* frame_mask;  // ? [B, T]

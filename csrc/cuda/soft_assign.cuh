@@ -21,7 +21,7 @@ class Exponentials {
   VTGFAST_DEVICE Exponentials(const SoftWeights& a, int64_t row)
       : a_(a), products_(a.products + row * a.shape.codes) {
 #pragma unroll
-    for (int c = 0; c < kRowChunks; ++c) held_[c] = distances<V>(products_, a.norms, clamped(c));
+    for (int c = 0; c < kRowChunks; ++c) held_[c] = distances<V>(products_, a.norms, clamped(a.shape, c));
     float nearest = INFINITY;
 #pragma unroll
     for (int c = 0; c < kRowChunks; ++c) nearest = smallest(nearest, held_[c]);
@@ -35,7 +35,7 @@ class Exponentials {
   }
 
   // The first code of this thread's chunk c, or of the last chunk if that is past the end.
-  VTGFAST_DEVICE int64_t clamped(int c) const { return least(code(c), a_.shape.codes - V); }
+  static VTGFAST_DEVICE int64_t clamped(const CodeShape& s, int c) { return least(code(c), s.codes - V); }
 
   // Calls visit(k, exponentials, c) on this thread's codes; c is -1 for a chunk that is not held.
   template <typename Visit>
@@ -111,11 +111,11 @@ __global__ void __launch_bounds__(kThreads, 2) soft_assign_backward_kernel(const
       clear_row<T, V>(a, s.rows + row);
       continue;
     }
-    const Exponentials<V> softmax(a, row);
     const float* d_weights = a.products + (s.rows + row) * s.codes;
     Floats<V> held[kRowChunks];
 #pragma unroll
-    for (int c = 0; c < kRowChunks; ++c) held[c] = load<float, V>(d_weights, softmax.clamped(c));
+    for (int c = 0; c < kRowChunks; ++c) held[c] = load<float, V>(d_weights, Exponentials<V>::clamped(s, c));
+    const Exponentials<V> softmax(a, row);
 
     float total = 0.0f, mean = 0.0f;
     softmax.each([&](int64_t k, const Floats<V>& weight, int c) {

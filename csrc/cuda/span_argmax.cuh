@@ -57,7 +57,7 @@ VTGFAST_DEVICE float incoming_maximum(float value, int restarts, float& carry) {
     if (w == warp()) before_warp = carry;
     carry = warp_restarts[w] ? warp_value[w] : fmaxf(carry, warp_value[w]);
   }
-  __syncthreads();
+  __syncthreads();  // the next tile writes the warps' values again
   const float previous = __shfl_up_sync(kAllLanes, restarts ? value : fmaxf(value, before_warp), 1);
   return lane() == 0 ? before_warp : previous;
 }
@@ -69,7 +69,8 @@ VTGFAST_DEVICE unsigned segment_starts(int64_t from, int64_t window) {
   return bits;
 }
 
-// prefix[e] is the largest end from the first frame of e's segment to e.
+// prefix[e] is the largest end from the first frame of e's segment to e. The next scan's barriers
+// order these writes before any read.
 template <typename T, int V>
 VTGFAST_DEVICE void write_prefix_maxima(const SpanArgmax& a, int64_t row, bool& broken) {
   float carry = NAN;
@@ -87,7 +88,6 @@ VTGFAST_DEVICE void write_prefix_maxima(const SpanArgmax& a, int64_t row, bool& 
       if (from + i < a.frames) a.prefix[row + from + i] = running;
     }
   }
-  __syncthreads();  // other threads read the prefixes
 }
 
 // The smallest start of a best pair; kNoFrame if there is no pair, and -1 if a real frame holds NaN.

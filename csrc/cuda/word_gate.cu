@@ -5,7 +5,7 @@ namespace vtgfast::cuda {
 namespace {
 
 int64_t frame_blocks(const GateShape& s) {
-  return ceil_div(s.batch * ceil_div(s.frames, kFrames), kGateWarps);
+  return ceil_div(s.batch * ceil_div(s.frames, kFrames), kThreads / kWarp);
 }
 
 }  // namespace
@@ -19,13 +19,12 @@ void word_gate_prepare(const Launch& on, const GatePrepare& a) {
 }
 
 void word_gate_forward(const Launch& on, const GateForward& a) {
-  VTGFAST_LAUNCH(word_gate_forward_kernel, kGateWide, a.shape.width, frame_blocks(a.shape), kGateThreads, on,
-                 a);
+  VTGFAST_LAUNCH(word_gate_forward_kernel, kGateWide, a.shape.width, frame_blocks(a.shape), kThreads, on, a);
 }
 
 void word_gate_backward(const Launch& on, const GateBackward& a) {
   const GateShape& s = a.shape;
-  VTGFAST_LAUNCH(word_gate_backward_frames_kernel, kGateWide, s.width, frame_blocks(s), kGateThreads, on, a);
+  VTGFAST_LAUNCH(word_gate_backward_frames_kernel, kGateWide, s.width, frame_blocks(s), kThreads, on, a);
   with_element(on, [&](auto element) {
     const int64_t blocks = s.batch * ceil_div(s.frames, kBlockFrames) * ceil_div(s.width, kWarp);
     launch("word_gate_backward_channels_kernel", word_gate_backward_channels_kernel<decltype(element)>,

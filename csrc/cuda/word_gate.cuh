@@ -12,17 +12,11 @@
 namespace vtgfast::cuda {
 namespace {
 
-constexpr int kGateThreads = 128, kGateWarps = kGateThreads / kWarp;
-// Blocks a multiprocessor, which caps the registers. The cap is tight, so it is tuned for one target only.
-#if __CUDA_ARCH__ == 900
-constexpr int kGateBlocks = 4;
-#else
-constexpr int kGateBlocks = 3;
-#endif
 constexpr int kGateWide = 4;  // the terms are float32, so 16 bytes
 // In the kernels that work by frame, a warp holds kFrames frames by kChunks x 32 x V channels in registers.
 constexpr int kFrames = 2, kChunks = 4;
 // In the one that works by channel, a block has 32 channels, and takes kWordGroup words between barriers.
+constexpr int kGateThreads = 128, kGateWarps = kGateThreads / kWarp;
 constexpr int kWarpFrames = 16, kBlockFrames = kGateWarps * kWarpFrames, kWordGroup = 8;
 
 // tanh.approx has a relative error of 2^-11, as rounding to float16 has.
@@ -40,10 +34,11 @@ VTGFAST_DEVICE float tanh_for(float x) {
 VTGFAST_DEVICE float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 
 // One past the sample's last real word. The whole warp must call it.
-VTGFAST_DEVICE int64_t word_extent(const GateShape& s, int64_t sample) {
+VTGFAST_DEVICE int word_extent(const GateShape& s, int64_t sample) {
   if (!s.word_mask) return s.words;
   int64_t extent = 0;
-  for (int64_t n = lane(); n < s.words; n += kWarp) {
+#pragma unroll 1
+  for (int n = lane(); n < s.words; n += kWarp) {
     if (s.word_mask[sample * s.words + n]) extent = n + 1;
   }
   return warp_reduce<Max>(extent);
@@ -51,20 +46,24 @@ VTGFAST_DEVICE int64_t word_extent(const GateShape& s, int64_t sample) {
 
 // A warp's frames. Those past the end repeat the last one, so that loads need no branch.
 struct FrameTile {
-  int64_t sample, row[kFrames];
-  int64_t extent;  // of the words; 0 if no frame is real
-  bool inside[kFrames], real[kFrames];
+  int64_t sample, first_row;
+  int last;    // of the frames that exist
+  int extent;  // of the words; 0 if no frame is real
+  bool real[kFrames];
+
+  VTGFAST_DEVICE bool inside(int f) const { return f <= last; }
+  VTGFAST_DEVICE int64_t row(int f) const { return first_row + (inside(f) ? f : last); }
 
   VTGFAST_DEVICE FrameTile(const GateShape& s, int64_t tile) {
     const int64_t tiles = ceil_div(s.frames, kFrames);
     sample = tile / tiles;
+    const int64_t t = (tile - sample * tiles) * kFrames;
+    first_row = sample * s.frames + t;
+    last = least(s.frames - t, kFrames) - 1;
     bool any = false;
 #pragma unroll
     for (int f = 0; f < kFrames; ++f) {
-      const int64_t t = (tile - sample * tiles) * kFrames + f;
-      inside[f] = t < s.frames;
-      row[f] = sample * s.frames + least(t, s.frames - 1);
-      real[f] = inside[f] && is_real(s.frame_mask, row[f]);
+      real[f] = inside(f) && is_real(s.frame_mask, row(f));
       any |= real[f];
     }
     extent = word_extent(s, sample);
@@ -72,20 +71,24 @@ struct FrameTile {
   }
 };
 
-// A lane's channels within one slab. Those past the end repeat the last ones.
+// A lane's channels within one slab. Chunks lie a constant apart, so that they share one address register.
 template <int V>
 struct Slab {
-  static constexpr int kWidth = kChunks * kWarp * V;
-  int channel[kChunks];  // w_v is D by D, so D is far within 32 bits
-  bool inside[kChunks];
+  static constexpr int kStep = kWarp * V, kWidth = kChunks * kStep;
+  int first, left;
 
-  VTGFAST_DEVICE Slab(int from, int width) {
-#pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      const int d = from + (c * kWarp + lane()) * V;
-      inside[c] = d < width;
-      channel[c] = inside[c] ? d : width - V;
-    }
+  VTGFAST_DEVICE Slab(int from, int width) : first(from + lane() * V), left(width - first) {}
+  VTGFAST_DEVICE bool inside(int c) const { return c * kStep < left; }
+
+  // Chunk c of the row that starts at element `row`; zeros past the row's end.
+  template <typename T>
+  VTGFAST_DEVICE Floats<V> read(const void* base, int64_t row, int c) const {
+    return load_if<T, V>(inside(c), static_cast<const T*>(base) + row + first, c * kStep);
+  }
+
+  template <typename T>
+  VTGFAST_DEVICE void write(void* base, int64_t row, int c, const Floats<V>& values) const {
+    if (inside(c)) store<T>(static_cast<T*>(base) + row + first, c * kStep, values);
   }
 };
 
@@ -103,19 +106,18 @@ __global__ void __launch_bounds__(kThreads) word_gate_prepare_kernel(const GateP
 
 // Adds one slab's part of the scores of `count` words, from word `group` on. Lane n keeps word n's.
 template <typename T, int V>
-VTGFAST_DEVICE void add_scores(const GateInputs& a, const FrameTile& tile, int from, int64_t group, int count,
+VTGFAST_DEVICE void add_scores(const GateInputs& a, const FrameTile& tile, int from, int group, int count,
                                float (&scores)[kFrames]) {
   const GateShape& s = a.shape;
   const Slab<V> slab(from, s.width);
   Floats<V> p[kChunks], term[kFrames][kChunks];
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) {
-    const Floats<V> b = load<T, V>(a.b, slab.channel[c]);
-    p[c] = load<T, V>(a.p, slab.channel[c]);
-    if (!slab.inside[c]) p[c] = {};
+    const Floats<V> b = slab.template read<T>(a.b, 0, c);
+    p[c] = slab.template read<T>(a.p, 0, c);
 #pragma unroll
     for (int f = 0; f < kFrames; ++f) {
-      term[f][c] = load<float, V>(a.frame_terms, tile.row[f] * s.width + slab.channel[c]);
+      term[f][c] = slab.template read<float>(a.frame_terms, tile.row(f) * s.width, c);
 #pragma unroll
       for (int v = 0; v < V; ++v) term[f][c][v] += b[v];
     }
@@ -124,7 +126,7 @@ VTGFAST_DEVICE void add_scores(const GateInputs& a, const FrameTile& tile, int f
   const float* word = a.word_terms + (tile.sample * s.words + group) * 2 * s.width;
   Floats<V> query[kChunks];
 #pragma unroll
-  for (int c = 0; c < kChunks; ++c) query[c] = load<float, V>(word, slab.channel[c]);
+  for (int c = 0; c < kChunks; ++c) query[c] = slab.template read<float>(word, 0, c);
   for (int n = 0; n < count; ++n) {
     if (n + 1 < count) word += 2 * s.width;
     float sum[kFrames] = {};
@@ -136,7 +138,8 @@ VTGFAST_DEVICE void add_scores(const GateInputs& a, const FrameTile& tile, int f
 #pragma unroll
         for (int f = 0; f < kFrames; ++f) sum[f] += p[c][v] * tanh_for<T>(term[f][c][v] + query[c][v]);
       }
-      query[c] = load<float, V>(word, slab.channel[c]);  // the next word's, well ahead of its use
+      // The next word's, well ahead of its use.
+      if (slab.inside(c)) query[c] = slab.template read<float>(word, 0, c);
     }
 #pragma unroll
     for (int f = 0; f < kFrames; ++f) {
@@ -153,23 +156,23 @@ VTGFAST_DEVICE void mix_values(const GateInputs& a, const float* attention, cons
   const GateShape& s = a.shape;
 #pragma unroll
   for (int c = 0; c < kChunks; ++c) {
-    const Floats<V> bias = load_if<T, V>(a.b_g, a.b_g, slab.channel[c]);
+    const Floats<V> bias = a.b_g ? slab.template read<T>(a.b_g, 0, c) : Floats<V>{};
 #pragma unroll
     for (int f = 0; f < kFrames; ++f) logits[f][c] = bias;
   }
-  for (int64_t group = 0; group < tile.extent; group += kWarp) {
+  for (int group = 0; group < tile.extent; group += kWarp) {
     const int count = least(tile.extent - group, kWarp);
     float mine[kFrames];
 #pragma unroll
     for (int f = 0; f < kFrames; ++f) {
-      mine[f] = lane() < count ? attention[tile.row[f] * s.words + group + lane()] : 0.0f;
+      mine[f] = lane() < count ? attention[tile.row(f) * s.words + group + lane()] : 0.0f;
     }
     const float* word = a.word_terms + ((tile.sample * s.words + group) * 2 + 1) * s.width;
 #pragma unroll 2
     for (int n = 0; n < count; ++n, word += 2 * s.width) {
       Floats<V> value[kChunks];
 #pragma unroll
-      for (int c = 0; c < kChunks; ++c) value[c] = load<float, V>(word, slab.channel[c]);
+      for (int c = 0; c < kChunks; ++c) value[c] = slab.template read<float>(word, 0, c);
 #pragma unroll
       for (int f = 0; f < kFrames; ++f) {
         const float weight = __shfl_sync(kAllLanes, mine[f], n);
@@ -190,7 +193,7 @@ VTGFAST_DEVICE void attend(const GateForward& a, const FrameTile& tile) {
   float peak[kFrames], total[kFrames] = {};
 #pragma unroll
   for (int f = 0; f < kFrames; ++f) peak[f] = -3.4e38f;  // finite, so that a group of padding gives no NaN
-  for (int64_t group = 0; group < tile.extent; group += kWarp) {
+  for (int group = 0; group < tile.extent; group += kWarp) {
     const int count = least(tile.extent - group, kWarp);
     const bool real = lane() < count && is_real(s.word_mask, tile.sample * s.words + group + lane());
     float scores[kFrames] = {};
@@ -203,21 +206,23 @@ VTGFAST_DEVICE void attend(const GateForward& a, const FrameTile& tile) {
       const float raised = fmaxf(peak[f], warp_reduce<Max>(score));
       total[f] = total[f] * __expf(peak[f] - raised) + warp_reduce<Sum>(__expf(score - raised));
       peak[f] = raised;
-      if (lane() < count && tile.real[f]) a.attention[tile.row[f] * s.words + group + lane()] = score;
+      if (lane() < count && tile.real[f]) a.attention[tile.row(f) * s.words + group + lane()] = score;
     }
   }
-  for (int64_t n = lane(); n < s.words; n += kWarp) {
+#pragma unroll 1
+  for (int n = lane(); n < s.words; n += kWarp) {
 #pragma unroll
     for (int f = 0; f < kFrames; ++f) {
-      if (!tile.inside[f]) continue;
-      float& weight = a.attention[tile.row[f] * s.words + n];
+      if (!tile.inside(f)) continue;
+      float& weight = a.attention[tile.row(f) * s.words + n];
       weight = tile.real[f] && n < tile.extent ? __expf(weight - peak[f]) / total[f] : 0.0f;
     }
   }
 }
 
 template <typename T, int V>
-__global__ void __launch_bounds__(kGateThreads, kGateBlocks) word_gate_forward_kernel(const GateForward a) {
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 2 : 1)
+    word_gate_forward_kernel(const GateForward a) {
   const GateShape& s = a.shape;
   for (int64_t index = grid_warp(); index < s.batch * ceil_div(s.frames, kFrames); index += grid_warps()) {
     const FrameTile tile(s, index);
@@ -230,10 +235,10 @@ __global__ void __launch_bounds__(kGateThreads, kGateBlocks) word_gate_forward_k
       for (int f = 0; f < kFrames; ++f) {
 #pragma unroll
         for (int c = 0; c < kChunks; ++c) {
-          const Floats<V> frame = load<T, V>(a.frames, tile.row[f] * s.width + slab.channel[c]);
+          const Floats<V> frame = slab.template read<T>(a.frames, tile.row(f) * s.width, c);
 #pragma unroll
-          for (int v = 0; v < V; ++v)
-            gated[f][c][v] = tile.real[f] ? frame[v] * sigmoid(gated[f][c][v]) : 0.0f;
+          for (int v = 0; v < V; ++v) gated[f][c][v] = frame[v] * sigmoid(gated[f][c][v]);
+          if (!tile.real[f]) gated[f][c] = {};
         }
       }
       // Stores come last, since no load can be moved ahead of one.
@@ -241,9 +246,7 @@ __global__ void __launch_bounds__(kGateThreads, kGateBlocks) word_gate_forward_k
       for (int f = 0; f < kFrames; ++f) {
 #pragma unroll
         for (int c = 0; c < kChunks; ++c) {
-          if (tile.inside[f] && slab.inside[c]) {
-            store<T>(a.out, tile.row[f] * s.width + slab.channel[c], gated[f][c]);
-          }
+          if (tile.inside(f)) slab.template write<T>(a.out, tile.row(f) * s.width, c, gated[f][c]);
         }
       }
     }
@@ -255,7 +258,7 @@ template <int V>
 VTGFAST_DEVICE void add_d_attention(const GateBackward& a, const FrameTile& tile, const Slab<V>& slab,
                                     bool first_slab, const Floats<V> (&d_logits)[kFrames][kChunks]) {
   const GateShape& s = a.shape;
-  for (int64_t group = 0; group < tile.extent; group += kWarp) {
+  for (int group = 0; group < tile.extent; group += kWarp) {
     const int count = least(tile.extent - group, kWarp);
     const float* word = a.word_terms + ((tile.sample * s.words + group) * 2 + 1) * s.width;
     float mine[kFrames] = {};
@@ -264,7 +267,7 @@ VTGFAST_DEVICE void add_d_attention(const GateBackward& a, const FrameTile& tile
       float sum[kFrames] = {};
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) {
-        const Floats<V> value = load<float, V>(word, slab.channel[c]);
+        const Floats<V> value = slab.template read<float>(word, 0, c);
 #pragma unroll
         for (int v = 0; v < V; ++v) {
 #pragma unroll
@@ -280,7 +283,7 @@ VTGFAST_DEVICE void add_d_attention(const GateBackward& a, const FrameTile& tile
 #pragma unroll
     for (int f = 0; f < kFrames; ++f) {
       if (lane() >= count || !tile.real[f]) continue;
-      float& kept = a.d_scores[tile.row[f] * s.words + group + lane()];
+      float& kept = a.d_scores[tile.row(f) * s.words + group + lane()];
       kept = first_slab ? mine[f] : kept + mine[f];
     }
   }
@@ -288,8 +291,7 @@ VTGFAST_DEVICE void add_d_attention(const GateBackward& a, const FrameTile& tile
 
 // From the upstream gradient back to the scores. Also clears the sums for the next kernel.
 template <typename T, int V>
-__global__ void __launch_bounds__(kGateThreads, kGateBlocks)
-    word_gate_backward_frames_kernel(const GateBackward a) {
+__global__ void __launch_bounds__(kThreads, 2) word_gate_backward_frames_kernel(const GateBackward a) {
   const GateShape& s = a.shape;
   for (int64_t i = grid_thread() * V; i < (2 * s.batch * s.words + 3) * s.width; i += grid_threads() * V) {
     store<float>(a.sums, i, Floats<V>{});
@@ -305,9 +307,10 @@ __global__ void __launch_bounds__(kGateThreads, kGateBlocks)
         Floats<V> d_frame[kChunks];
 #pragma unroll
         for (int c = 0; c < kChunks; ++c) {
-          const int64_t at = tile.row[f] * s.width + slab.channel[c];
-          const Floats<V> frame = load<T, V>(a.frames, at), grad = load<T, V>(a.grad, at);
-          const bool real = tile.real[f] && slab.inside[c];
+          const int64_t row = tile.row(f) * s.width;
+          const Floats<V> frame = slab.template read<T>(a.frames, row, c);
+          const Floats<V> grad = slab.template read<T>(a.grad, row, c);
+          const bool real = tile.real[f] && slab.inside(c);
 #pragma unroll
           for (int v = 0; v < V; ++v) {
             const float gate = sigmoid(d_logits[f][c][v]);
@@ -317,9 +320,9 @@ __global__ void __launch_bounds__(kGateThreads, kGateBlocks)
         }
 #pragma unroll
         for (int c = 0; c < kChunks; ++c) {
-          if (!tile.inside[f] || !slab.inside[c]) continue;
-          store<T>(a.d_frames, tile.row[f] * s.width + slab.channel[c], d_frame[c]);
-          store<float>(a.d_logits, tile.row[f] * s.width + slab.channel[c], d_logits[f][c]);
+          if (!tile.inside(f)) continue;
+          slab.template write<T>(a.d_frames, tile.row(f) * s.width, c, d_frame[c]);
+          slab.template write<float>(a.d_logits, tile.row(f) * s.width, c, d_logits[f][c]);
         }
       }
       add_d_attention<V>(a, tile, slab, from == 0, d_logits);
@@ -328,14 +331,16 @@ __global__ void __launch_bounds__(kGateThreads, kGateBlocks)
     // d_score = attention (d_attention - attention . d_attention)
 #pragma unroll
     for (int f = 0; f < kFrames; ++f) {
-      if (!tile.inside[f]) continue;
-      const float* attention = a.attention + tile.row[f] * s.words;
-      float* d_scores = a.d_scores + tile.row[f] * s.words;
-      const int64_t extent = tile.real[f] ? tile.extent : 0;
+      if (!tile.inside(f)) continue;
+      const float* attention = a.attention + tile.row(f) * s.words;
+      float* d_scores = a.d_scores + tile.row(f) * s.words;
+      const int extent = tile.real[f] ? tile.extent : 0;
       float mean = 0.0f;
-      for (int64_t n = lane(); n < extent; n += kWarp) mean += attention[n] * d_scores[n];
+#pragma unroll 1
+      for (int n = lane(); n < extent; n += kWarp) mean += attention[n] * d_scores[n];
       mean = warp_reduce<Sum>(mean);
-      for (int64_t n = lane(); n < s.words; n += kWarp) {
+#pragma unroll 1
+      for (int n = lane(); n < s.words; n += kWarp) {
         d_scores[n] = n < extent ? attention[n] * (d_scores[n] - mean) : 0.0f;
       }
     }
@@ -345,7 +350,7 @@ __global__ void __launch_bounds__(kGateThreads, kGateBlocks)
 // From the scores back to the terms, recomputing tanh to save a [B, T, N, D] tensor. A thread has one channel
 // of kWarpFrames frames, so its sums over words and over those frames need no other thread.
 template <typename T>
-__global__ void __launch_bounds__(kGateThreads, sizeof(T) == 2 ? kGateBlocks : 3)
+__global__ void __launch_bounds__(kGateThreads, sizeof(T) == 2 ? 4 : 3)
     word_gate_backward_channels_kernel(const GateBackward a) {
   constexpr int kPacks = kWarpFrames / 4;
   // The spare pack spreads the transposing stores over the banks.
@@ -373,10 +378,10 @@ __global__ void __launch_bounds__(kGateThreads, sizeof(T) == 2 ? kGateBlocks : 3
     }
     const bool any_real =
         __any_sync(kAllLanes, lane() < frames && is_real(s.frame_mask, sample * s.frames + from + lane()));
-    const int64_t extent = word_extent(s, sample);
+    const int extent = word_extent(s, sample);
     float d_p = 0.0f;
 
-    for (int64_t group = 0; group < extent; group += kWordGroup) {
+    for (int group = 0; group < extent; group += kWordGroup) {
       const int count = least(extent - group, kWordGroup);
       const int64_t word = sample * s.words + group;
 #pragma unroll

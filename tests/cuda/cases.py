@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import sys
 import traceback
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -112,7 +113,8 @@ def _finite_operands(multiply):
 
 
 def check(path, name, level):
-    spec = importlib.util.spec_from_file_location("_C", path)
+    # pybind11 hands back an earlier module of the same name, so each build has its folder's.
+    spec = importlib.util.spec_from_file_location(f"{Path(path).parent.name}._C", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     op = importlib.import_module(f"tests.support.ops.{name}").OP

@@ -11,7 +11,7 @@ SANITIZERS = ("address", "thread")
 # By sanitizer: the op, a piece of its kernels, and what that is turned into.
 FAULTS = {
     "address": ("span_argmax", "row + least(from + i, a.frames - V)", "row + least(from + i, a.frames)"),
-    "thread": ("span_argmax", "__syncthreads();  // other threads read the prefixes", ""),
+    "thread": ("span_argmax", "__syncthreads();  // the next tile writes the warps' values again", ""),
 }
 
 
