@@ -77,7 +77,7 @@ def _workspace(x: Tensor, groups: list[_Group]) -> list[Tensor]:
     return tensors
 
 
-def _take(workspace: list[Tensor], group: _Group) -> tuple[Any, ...]:
+def _take(workspace: list[Any], group: _Group) -> tuple[Any, ...]:
     """Remove the group's tensors from the front. `pairs` ends with None, for the round after the last."""
     count = 2 + 3 * len(group.rounds) if group.rounds else 0
     mine, workspace[:count] = workspace[:count] or [None, None], []
