@@ -1,5 +1,7 @@
 #include "cpu/gemm.h"
 
+#include <cstring>
+
 #include "cpu/scratch.h"
 
 namespace vtgfast::cpu::VTGFAST_TARGET {
@@ -105,17 +107,17 @@ VTGFAST_INLINE void transpose_four(ConstRows source, Range depth, float* target)
   const float* rows[4] = {source[0], source[1], source[2], source[3]};
   int64_t k = depth.begin;
   for (; k + 4 <= depth.end; k += 4) {
-    const Quad a = load<Quad>(rows[0] + k), b = load<Quad>(rows[1] + k);
-    const Quad c = load<Quad>(rows[2] + k), d = load<Quad>(rows[3] + k);
+    const Quad a = load_quad(rows[0] + k), b = load_quad(rows[1] + k);
+    const Quad c = load_quad(rows[2] + k), d = load_quad(rows[3] + k);
     const Quad ab_low = shuffle<0, 4, 1, 5>(a, b), ab_high = shuffle<2, 6, 3, 7>(a, b);
     const Quad cd_low = shuffle<0, 4, 1, 5>(c, d), cd_high = shuffle<2, 6, 3, 7>(c, d);
-    store(target + k * kPanelWidth, shuffle<0, 1, 4, 5>(ab_low, cd_low));
-    store(target + (k + 1) * kPanelWidth, shuffle<2, 3, 6, 7>(ab_low, cd_low));
-    store(target + (k + 2) * kPanelWidth, shuffle<0, 1, 4, 5>(ab_high, cd_high));
-    store(target + (k + 3) * kPanelWidth, shuffle<2, 3, 6, 7>(ab_high, cd_high));
+    store_quad(target + k * kPanelWidth, shuffle<0, 1, 4, 5>(ab_low, cd_low));
+    store_quad(target + (k + 1) * kPanelWidth, shuffle<2, 3, 6, 7>(ab_low, cd_low));
+    store_quad(target + (k + 2) * kPanelWidth, shuffle<0, 1, 4, 5>(ab_high, cd_high));
+    store_quad(target + (k + 3) * kPanelWidth, shuffle<2, 3, 6, 7>(ab_high, cd_high));
   }
   for (; k < depth.end; ++k)
-    store(target + k * kPanelWidth, Quad{rows[0][k], rows[1][k], rows[2][k], rows[3][k]});
+    store_quad(target + k * kPanelWidth, Quad{rows[0][k], rows[1][k], rows[2][k], rows[3][k]});
 }
 
 void pack_transposed(ConstRows source, const Panels& panels) {
@@ -194,13 +196,47 @@ void multiply_block(Operand a, int64_t rows, const Panels& b, const Destination&
   }
 }
 
+// What packing a weight costs, in rows of a multiplied by it.
+constexpr int64_t kPackingInRows = 3 * kLanes;
+
+// A few rows times a large transposed b would spend most of their time packing b. In (b^T a^T)^T, b is read
+// where it lies and a is packed instead, at the price of writing the results one by one.
+bool swapping_pays(Extent extent, Operand a, Operand b) {
+  const int64_t padded = round_up(extent.rows, kPanelWidth);
+  return !a.is_transposed && b.is_transposed && padded <= extent.rows + kPackingInRows &&
+         4 * extent.rows <= std::min(extent.depth, extent.columns) && padded * extent.depth <= kBlockFloats;
+}
+
+void multiply_swapped(Extent extent, ConstRows a, ConstRows b, const Destination& out, int threads) {
+  parallel_for(threads, threads, [&](int64_t task) {
+    const Range columns = share(extent.columns, threads, task, kStripRows);
+    if (columns.size() == 0) return;
+    const Scratch packed(Panels::floats(extent.depth, extent.rows));
+    const Panels panels{packed.data(), extent.depth, extent.rows};
+    panels.pack(transposed(a));
+    Tile tile;
+    for (int64_t column = columns.begin; column < columns.end; column += kTileRows) {
+      const int width = static_cast<int>(std::min<int64_t>(kTileRows, columns.end - column));
+      for (int64_t first = 0; first < extent.rows; first += kPanelWidth) {
+        multiply_tile(b.from(column), width, panels[first / kPanelWidth], extent.depth, tile);
+        for (int64_t i = 0; i < std::min<int64_t>(kPanelWidth, extent.rows - first); ++i) {
+          float* target = out.rows[first + i] + column;
+          const float* base = out.accumulate ? target : out.bias ? out.bias + column : nullptr;
+          for (int j = 0; j < width; ++j)
+            target[j] = tile.sums[j][i / kLanes][i % kLanes] + (base ? base[j] : 0);
+        }
+      }
+    }
+  });
+}
+
 struct Grid {
   int64_t row_parts, column_parts;
 };
 
 // Every task packs its own columns of b and reads its own rows of a, so cutting either way repeats some work.
 Grid choose_grid(Extent extent, int64_t block_depth, int threads) {
-  constexpr int64_t kPackingInRows = 8, kReadingInColumns = 12;
+  constexpr int64_t kReadingInColumns = 12;
   const int64_t panels = divide_up(extent.columns, kPanelWidth), tiles = divide_up(extent.rows, kTileRows);
   const int64_t fewest = divide_up(panels, kBlockFloats / (block_depth * kPanelWidth));
   Grid best{1, fewest};
@@ -233,6 +269,7 @@ void gemm(Extent extent, Operand a, Operand b, Destination out, int threads) {
       std::max<int64_t>(1, divide_up(extent.depth, a.is_transposed ? kBlockDepth : 2 * kBlockDepth));
   const int64_t block_depth = std::max<int64_t>(1, divide_up(extent.depth, blocks));
   threads = threads_for(round_up(extent.rows, kTileRows) * extent.columns * extent.depth, threads);
+  if (swapping_pays(extent, a, b)) return multiply_swapped(extent, a.rows, b.rows, out, threads);
   const Grid grid = choose_grid(extent, block_depth, threads);
 
   parallel_for(threads, grid.row_parts * grid.column_parts, [&](int64_t task) {

@@ -5,8 +5,11 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <limits>
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
 
 #define VTGFAST_INLINE inline __attribute__((always_inline))
 
@@ -23,17 +26,14 @@ using Quad = float __attribute__((vector_size(4 * sizeof(float))));
 // Taking away +0 changes no number, not even -0, so this folds to a plain broadcast.
 VTGFAST_INLINE Vec broadcast(float x) { return x - Vec{}; }
 
-template <typename Vector = Vec>
-VTGFAST_INLINE Vector load(const float* source) {
-  Vector x;
-  std::memcpy(&x, source, sizeof x);
-  return x;
-}
+// Not memcpy: a store through that may change any object, so every pointer would be read again after it.
+typedef Vec UnalignedVec __attribute__((aligned(sizeof(float))));
+typedef Quad UnalignedQuad __attribute__((aligned(sizeof(float))));
 
-template <typename Vector>
-VTGFAST_INLINE void store(float* target, Vector x) {
-  std::memcpy(target, &x, sizeof x);
-}
+VTGFAST_INLINE Vec load(const float* source) { return *reinterpret_cast<const UnalignedVec*>(source); }
+VTGFAST_INLINE void store(float* target, Vec x) { *reinterpret_cast<UnalignedVec*>(target) = x; }
+VTGFAST_INLINE Quad load_quad(const float* source) { return *reinterpret_cast<const UnalignedQuad*>(source); }
+VTGFAST_INLINE void store_quad(float* target, Quad x) { *reinterpret_cast<UnalignedQuad*>(target) = x; }
 
 // These two touch only the first `lanes` elements; the others load as 0.
 VTGFAST_INLINE Vec load(const float* source, int lanes) {
@@ -76,6 +76,18 @@ template <typename Number>
 VTGFAST_INLINE Number smaller(Number a, Number b) {
   return a < b ? a : b;
 }
+
+// Against a constant, GCC turns the above into a comparison and a blend.
+#if VTGFAST_LANES == 16 && defined(__AVX512F__)
+VTGFAST_INLINE Vec larger(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+VTGFAST_INLINE Vec smaller(Vec a, Vec b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+#elif VTGFAST_LANES == 8 && defined(__AVX__)
+VTGFAST_INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+VTGFAST_INLINE Vec smaller(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#elif VTGFAST_LANES == 4 && defined(__SSE2__)
+VTGFAST_INLINE Vec larger(Vec a, Vec b) { return _mm_max_ps(a, b); }
+VTGFAST_INLINE Vec smaller(Vec a, Vec b) { return _mm_min_ps(a, b); }
+#endif
 
 VTGFAST_INLINE Vec magnitude(Vec x) { return reinterpret_cast<Vec>(reinterpret_cast<Bits>(x) & 0x7fffffffu); }
 

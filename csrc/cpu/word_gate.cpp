@@ -146,6 +146,12 @@ struct Query {
     gates.pack(plain(word_terms.from(words.begin, width)));
   }
 
+  // target[t] = attention[t] (w_g word), in whole vectors.
+  void mix(ConstRows attention, int64_t frames, Rows target) const {
+    multiply(attention, frames, gates,
+             [target](int64_t t, int64_t d, Vec sums, int) { store(target[t] + d, sums); });
+  }
+
   int64_t count;
   Terms terms;
   Scratch memory;
@@ -159,9 +165,9 @@ void gate_frames(const WordGate& op, const Plan& plan, int64_t task, ConstRows f
   const Query query(word_terms, plan.words.of(task / plan.parts), op.width);
   Terms terms(kBlock, op.width);
   const int64_t padded_count = round_up(query.count, kLanes);
-  const Scratch scores(kBlock * padded_count);
+  const Scratch scores(kBlock * padded_count), mixture(kBlock * plan.stride);
   std::fill_n(scores.data(), kBlock * padded_count, -kInfinity);
-  const Rows attention{scores.data(), padded_count};
+  const Rows attention{scores.data(), padded_count}, logits{mixture.data(), plan.stride};
 
   for (int64_t first = own.begin; first < own.end; first += kBlock) {
     const int64_t count = std::min<int64_t>(kBlock, own.end - first);
@@ -169,18 +175,19 @@ void gate_frames(const WordGate& op, const Plan& plan, int64_t task, ConstRows f
     const auto score = terms.in_range() && query.terms.in_range() ? score_words<true> : score_words<false>;
     score(terms, query.terms, query.count, plan.p.data(), attention);
 
-    const float* frames[kBlock];
-    float* gated[kBlock];
     for (int64_t t = 0; t < count; ++t) {
       softmax(attention[t], query.count);
       if (op.attention) std::copy_n(attention[t], query.count, op.attention + (first + t) * op.word_count);
-      frames[t] = plan.frames.pick(op.frames, op.width)[first + t];
-      gated[t] = plan.frames.pick(output, op.width)[first + t];
     }
-    const float* b_g = plan.b_g.data();
-    multiply(attention, count, query.gates, [&](int64_t t, int64_t d, Vec sums, int lanes) {
-      store(gated[t] + d, load(frames[t] + d, lanes) * sigmoid(sums + load(b_g + d)), lanes);
-    });
+    query.mix(attention, count, logits);
+    for (int64_t t = 0; t < count; ++t) {
+      const float *frame = plan.frames.pick(op.frames, op.width)[first + t], *z = logits[t],
+                  *b_g = plan.b_g.data();
+      float* gated = plan.frames.pick(output, op.width)[first + t];
+      for_each_vector(op.width, [=](int64_t d, int lanes) {
+        store(gated + d, load(frame + d, lanes) * sigmoid(load(z + d) + load(b_g + d)), lanes);
+      });
+    }
   }
 }
 
@@ -278,25 +285,23 @@ void differentiate_frames(const WordGate& op, const Plan& plan, int64_t task, co
   for (int64_t first = own.begin; first < own.end; first += kBlock) {
     const int64_t count = std::min<int64_t>(kBlock, own.end - first);
     const ConstRows saved_attention{op.attention + first * op.word_count, op.word_count};
-    const float *frames[kBlock], *grads[kBlock];
-    float* direct[kBlock];
+    query.mix(saved_attention, count, {block, stride});
     for (int64_t t = 0; t < kBlock; ++t) {
+      float* z = block + t * stride;
       for (int64_t n = 0; n < query.count; ++n)
         attention[n * kBlock + t] = t < count ? saved_attention[t][n] : 0;
-      std::fill(block + t * stride + (t < count ? op.width : 0), block + (t + 1) * stride, 0.0f);
+      std::fill(z + (t < count ? round_up(op.width, kLanes) : 0), z + stride, 0.0f);
       if (t >= count) continue;
-      frames[t] = plan.frames.pick(op.frames, op.width)[first + t];
-      grads[t] = plan.frames.pick(upstream, op.width)[first + t];
-      direct[t] = grad_frames ? plan.frames.pick(grad_frames, op.width)[first + t] : nullptr;
+      const float *frame = plan.frames.pick(op.frames, op.width)[first + t], *b_g = plan.b_g.data();
+      const float* grad = plan.frames.pick(upstream, op.width)[first + t];
+      float* direct = grad_frames ? plan.frames.pick(grad_frames, op.width)[first + t] : nullptr;
+      for_each_vector(op.width, [=](int64_t d, int lanes) {
+        const Vec gate = sigmoid(load(z + d) + load(b_g + d));
+        const Vec passed = load(grad + d, lanes) * gate;
+        if (direct) store(direct + d, passed, lanes);
+        store(z + d, passed * load(frame + d, lanes) * (1.0f - gate));
+      });
     }
-
-    const float* b_g = plan.b_g.data();
-    multiply(saved_attention, count, query.gates, [&](int64_t t, int64_t d, Vec logits, int lanes) {
-      const Vec gate = sigmoid(logits + load(b_g + d));
-      const Vec passed = load(grads[t] + d, lanes) * gate;
-      if (direct[t]) store(direct[t] + d, passed, lanes);
-      store(block + t * stride + d, passed * load(frames[t] + d, lanes) * (1.0f - gate));
-    });
     add_column_sums({block, stride}, count, stride, sums.b_g);
     through_mixture(query, stride, block, attention, grad_scores, sums.word_terms.from(0, stride));
     through_softmax(query.count, attention, grad_scores);

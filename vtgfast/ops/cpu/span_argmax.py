@@ -9,7 +9,8 @@ from vtgfast.ops.fused import Tensors
 
 
 def empty_spans(like: Tensor, shape: tuple[int, ...]) -> list[Tensor]:
-    return [like.new_empty(shape, dtype=dtype) for dtype in (torch.int64, torch.int64, torch.float32)]
+    first = like.new_empty(shape, dtype=torch.int64)
+    return [first, torch.empty_like(first), torch.empty_like(first, dtype=torch.float32)]
 
 
 def allocate(
