@@ -1,0 +1,111 @@
+"""The compiled functions check what they are given themselves, since `torch.ops` can reach them directly."""
+
+import pytest
+import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+B, T, N, D, Q, H, K = 2, 3, 4, 5, 6, 7, 8
+
+
+def zeros(*shapes, dtype=torch.float32):
+    return [torch.zeros(shape, dtype=dtype) for shape in shapes]
+
+
+def spans(*shape):
+    return zeros(shape, shape, dtype=torch.int64) + zeros(shape)
+
+
+GATE = zeros((B, T, D), (B, N, Q), (D, D), (D, Q), D, D, (D, Q), D)
+GATE_INPUTS = GATE + zeros((B, T), (B, N), dtype=torch.bool)
+GATE_SAVED = zeros((B, T, D), (B, N, 2 * D), (B, T, N))
+WEIGHTS = zeros((4 * H, D), (4 * H, H), 4 * H)
+LSTM_INPUTS = [GATE[0], torch.tensor([2, 1]), *[*WEIGHTS, WEIGHTS[2]] * 2]
+LSTM_RESULTS = zeros((B, T, 2 * H), (2, B, H), (2, B, H))
+LSTM_SAVED = zeros((B, T, 4 * H), (B, T, 4 * H), (B, T, H), (B, T, H))
+SEARCH = zeros((B, T), (B, T)) + zeros((B, T), dtype=torch.bool)
+
+# A valid call of each function: its groups of tensors, then its other arguments.
+CALLS = {
+    "word_gate_forward": ([GATE_INPUTS, GATE[:1], GATE_SAVED], [1]),
+    "word_gate_backward": ([GATE_INPUTS, GATE_SAVED, GATE[:1], GATE], [1]),
+    "bilstm_forward": ([LSTM_INPUTS, LSTM_RESULTS, LSTM_SAVED], [1]),
+    "bilstm_backward": ([LSTM_INPUTS, LSTM_SAVED, LSTM_RESULTS, [GATE[0], *WEIGHTS * 2]], [1]),
+    "span_argmax": ([SEARCH, spans(B)], [None, True, 1]),
+    "span_topk": ([SEARCH, spans(B, K)], [None, True, K, None, 1]),
+}
+
+
+def groups_of(name):
+    return [[x.clone() for x in group] for group in CALLS[name][0]]
+
+
+def call(kernels, name, groups, options=None):
+    capsules = (tuple(map(to_dlpack, group)) for group in groups)
+    getattr(kernels, name)(*capsules, *(options or CALLS[name][1]))
+
+
+def spoiled(x):
+    yield x.double(), TypeError, "must be"
+    yield x[None], ValueError, "must have shape"
+    yield torch.stack([x, x], -1)[..., 0], ValueError, "must be contiguous"
+    for axis, size in enumerate(x.shape):
+        yield x.narrow(axis, 0, size - 1).contiguous(), ValueError, "must have shape"
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_every_tensor_is_checked(kernels, name):
+    groups = groups_of(name)
+    call(kernels, name, groups)
+    for group in groups:
+        for place, good in enumerate(group):
+            for bad, error, message in spoiled(good):
+                group[place] = bad
+                with pytest.raises(error, match=message):
+                    call(kernels, name, groups)
+            group[place] = good
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_every_group_is_counted(kernels, name):
+    groups = groups_of(name)
+    for group in groups:
+        group.append(group[-1])
+        with pytest.raises(ValueError, match="must hold"):
+            call(kernels, name, groups)
+        group.pop()
+
+
+@pytest.mark.parametrize("name", ["bilstm_forward", "bilstm_backward"])
+@pytest.mark.parametrize("length", [-1, T + 1])
+def test_lengths_out_of_range(kernels, name, length):
+    groups = groups_of(name)
+    groups[0][1][1] = length
+    with pytest.raises(ValueError, match=f"lengths must lie between 0 and {T}, but one is {length}"):
+        call(kernels, name, groups)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([-1, True, K, None, 1], "max_length"),
+        ([None, True, -1, None, 1], "k"),
+        ([None, True, K, None, 0], "threads"),
+    ],
+)
+def test_options_out_of_range(kernels, options, message):
+    with pytest.raises(ValueError, match=f"^{message} must be at least"):
+        call(kernels, "span_topk", groups_of("span_topk"), options)
+
+
+def test_only_live_capsules_are_taken(kernels):
+    used = to_dlpack(torch.zeros(3))
+    from_dlpack(used)
+    for wrong in (used, torch.zeros(3), None):
+        with pytest.raises(TypeError, match="x must be an unused DLPack capsule"):
+            kernels.exp(wrong, to_dlpack(torch.zeros(3)))
+
+
+def test_memory_off_an_element_boundary(kernels):
+    x = torch.frombuffer(bytearray(13), dtype=torch.float32, offset=1)
+    with pytest.raises(ValueError, match="x must be aligned"):
+        kernels.exp(to_dlpack(x), to_dlpack(torch.zeros(3)))
