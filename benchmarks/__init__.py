@@ -1,0 +1,1 @@
+"""Benchmarks: `pytest benchmarks` on the CPU, and `benchmarks.gpu` on a GPU."""
