@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vtgfast.data.batch import Batch
+from vtgfast.models.consensus import lead_with_consensus
 from vtgfast.models.early_match import EarlyMatch
 from vtgfast.models.interface import Model, ModelOptions, Moments
 from vtgfast.nn import BiLSTM, WordGate
@@ -35,6 +36,7 @@ class SpanOptions(ModelOptions):
     match_weight: float = 1.0
     joint: bool = False
     smoothing: float = 0.0
+    voters: int = dataclasses.field(default=0, metadata={"below": 1025})
 
     def build(self, feature_size: int, word_size: int) -> "SpanModel":
         return SpanModel(feature_size, word_size, self)
@@ -103,11 +105,19 @@ class SpanModel(Model):
 
     def decode(self, batch: Batch, count: int, nms_iou: float) -> Moments:
         start, end, _ = self(batch)
-        edges = self.options.boundaries == "edges"
-        spans = span_topk(start, end, count, mask=batch.frame_mask, strict=not edges, nms_iou=nms_iou)
-        evidence = self._log_partition(start, end)
-        windows = torch.stack([spans.start, spans.end + int(edges)], 2).float()
-        scores = (spans.score - evidence[:, None]).exp().masked_fill(spans.score.isneginf(), -1)
+        evidence, edges = self._log_partition(start, end), self.options.boundaries == "edges"
+
+        def best(k: int, iou: float | None) -> tuple[Tensor, Tensor]:
+            spans = span_topk(start, end, k, mask=batch.frame_mask, strict=not edges, nms_iou=iou)
+            probabilities = (spans.score - evidence[:, None]).exp().masked_fill(spans.score.isneginf(), -1)
+            return torch.stack([spans.start, spans.end + int(edges)], 2).float(), probabilities
+
+        if self.options.voters:
+            # Twice the count, since the consensus suppresses a few of them.
+            led = lead_with_consensus(*best(2 * count, nms_iou), *best(self.options.voters, None), nms_iou)
+            windows, scores = (part[:, :count] for part in led)
+        else:
+            windows, scores = best(count, nms_iou)
         # One frame has no start before an end, so the answer is the whole video.
         single = batch.frame_mask.sum(1) == 1
         whole = torch.arange(2.0, device=start.device)
