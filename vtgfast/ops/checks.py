@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -65,15 +66,14 @@ def lengths(name: str, value: object, like: Tensor) -> Tensor | None:
     if isinstance(value, list | tuple):
         if not all(isinstance(length, numbers.Integral) for length in value):
             raise TypeError(f"{name} must hold integers")
+        _within(name, value, like.shape[1])
         value = torch.tensor(value, dtype=torch.int64)
     on_cpu = isinstance(value, Tensor) and value.device.type == "cpu"
     checked = tensor(name, value, (like.shape[0],), None if on_cpu else like)
     if checked.dtype not in _INTEGERS:
         raise TypeError(f"{name} must hold integers, not {checked.dtype}")
     if on_cpu and type(checked) is Tensor and not torch.compiler.is_compiling():
-        for length in checked.tolist():
-            if not 0 <= length <= like.shape[1]:
-                raise ValueError(f"{name} must lie between 0 and {like.shape[1]}, but one is {length}")
+        _within(name, checked.tolist(), like.shape[1])
     return checked.long()
 
 
@@ -102,6 +102,12 @@ def positive(name: str, value: object) -> float:
 
 def autocasting(device_type: str) -> bool:
     return device_type != "meta" and torch.is_autocast_enabled(device_type)
+
+
+def _within(name: str, values: Sequence[int], frames: int) -> None:
+    for length in values:
+        if not 0 <= length <= frames:
+            raise ValueError(f"{name} must lie between 0 and {frames}, but one is {length}")
 
 
 def _real(name: str, value: object) -> float:

@@ -24,7 +24,8 @@ def codebook_assign(
 
     Shapes: z [B, T, D]; codebook [K, C]; weight [D, C], or None if C is D; bias [D]; mask [B, T].
     """
-    return Assignment(*_codebook_assign(*check_codes(z, codebook, weight, bias, mask), backends.request.name))
+    *rest, indices = _codebook_assign(*check_codes(z, codebook, weight, bias, mask), backends.request.name)
+    return Assignment(indices, *rest)
 
 
 def check_codes(
@@ -54,4 +55,5 @@ _FUSED = FusedOp("codebook_assign", _reference)
 )
 def _codebook_assign(*arguments: Any) -> tuple[Tensor, ...]:
     *inputs, backend = arguments
-    return tuple(_FUSED(backend, inputs))
+    indices, *rest = _FUSED(backend, inputs)
+    return *rest, indices  # opcheck sums the results into the first, which must then be a float

@@ -29,7 +29,7 @@ def codebook_assign(
     frames = widen(zero_padding(z, mask))
     codes = project_codes(codebook, weight, bias)
     nearest = relative_distances(frames.detach(), codes.detach()).argmin(-1)
-    quantized = zero_padding(torch.nn.functional.embedding(nearest, codes), mask)
+    quantized = zero_padding(codes.index_select(0, nearest.flatten()).view(z.shape), mask)
 
     elements = (real.sum() * z.shape[-1]).clamp(min=1)
     return Assignment(

@@ -8,7 +8,7 @@ from vtgfast.ops.cuda.launch import floats, launcher, wide_product
 from vtgfast.ops.fused import Tensors
 
 # Larger than any L2 cache: the products that sum over the codes need many rows to fill the GPU.
-TILE_ELEMENTS = 2**25
+TILE_ELEMENTS = 2**24
 _EXTRA_COLUMNS = 8  # kExtraColumns in csrc/cuda/ops.h
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 

@@ -35,7 +35,7 @@ def bilstm(
     form: Layer | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`output, h_n, c_n` for x [B, T, D], not empty; `weights` is uncast, in `torch.nn.LSTM`'s order."""
-    layer, counts = form or _bidirectional, _on_device(lengths, x)
+    layer, counts = form or _block_diagonal, _on_device(lengths, x)
 
     def layers(x: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         padding = (torch.arange(x.shape[1], device=x.device)[:, None] >= counts)[..., None]
