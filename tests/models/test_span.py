@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from vtgfast.data.batch import collate
 from vtgfast.models import SpanModel
-from vtgfast.models.consensus import lead_with_consensus
+from vtgfast.models.consensus import consensus
 from vtgfast.models.span import Logits
 from vtgfast.training import load_recipe
 
@@ -100,11 +100,11 @@ def test_times_become_frames_and_back(monkeypatch, rule, frames, window):
 
 
 def test_the_consensus_leads_and_suppresses_its_repeats():
-    voters = torch.tensor([[[20.0, 30], [0, 10], [0, 8], [-1, 0]]])
-    probabilities = torch.tensor([[0.4, 0.3, 0.2, -1]])
-    windows, scores = lead_with_consensus(voters[:, :2], probabilities[:, :2], voters, probabilities, 0.5)
-    assert windows[0, :2].tolist() == [[0, 10], [20, 30]]
-    assert scores[0].tolist() == pytest.approx([0.3 + 0.2 * 0.8, 0.4, -1])
+    spans = torch.tensor([[[20.0, 30], [0, 10], [0, 8], [-1, 0], [20, 30], [40, 41]]])
+    probabilities = torch.tensor([[0.4, 0.3, 0.2, -1, 0.4, 0.01]])
+    windows, scores = consensus(spans, probabilities, voters=4, count=4, nms_iou=0.5)
+    assert windows[0, :3].tolist() == [[0, 10], [20, 30], [40, 41]]
+    assert scores[0].tolist() == pytest.approx([0.3 + 0.2 * 0.8, 0.4, 0.01, -1])
 
 
 def test_the_early_match_ignores_the_features_scale_and_offset():

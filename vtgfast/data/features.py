@@ -203,7 +203,7 @@ def _settle_rate(fps: float | None, queries: Sequence[Query], lengths: dict[str,
         # Lengths are rounded to whole frames, so take the simplest rate that explains them.
         simple = (float(Fraction(measured).limit_denominator(limit)) for limit in (1, 2, 4, 8, 16))
         fps = next((r for r in simple if r and np.median(abs(frames - seconds * r)) <= 1), measured)
-        log.info("the features have %.4g frames a second, judging by the durations", fps)
+        log.info("no --fps: taking %.4g, which fits the durations", fps)
     expected = seconds * fps
     if (off := abs(frames - expected) > SLACK_FRAMES + 0.05 * expected).any():
         vid = list(timed)[off.argmax()]

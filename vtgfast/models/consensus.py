@@ -1,27 +1,32 @@
-"""Answers with the window that the likely spans agree on.
+"""Answers with the windows that the likely spans agree on.
 
-The likeliest single span is often one of several near-ties. The one with the highest expected IoU is a
-steadier answer (minimum Bayes risk decoding).
+The likeliest single span is often one of several near-ties, and the next ones are slivers of it. The window
+with the highest expected IoU is a steadier answer (minimum Bayes risk decoding).
 """
 
 import torch
 from torch import Tensor
 
 
-def lead_with_consensus(
-    windows: Tensor, scores: Tensor, voters: Tensor, probabilities: Tensor, nms_iou: float
+def consensus(
+    spans: Tensor, probabilities: Tensor, voters: int, count: int, nms_iou: float
 ) -> tuple[Tensor, Tensor]:
-    """Put first the voter with the highest expected IoU, as its score, and drop the windows that repeat it.
+    """Pick `count` windows, each with the highest expected IoU over the voters that no earlier one overlaps.
 
-    Shapes: windows [B, k, 2] and voters [B, V, 2]; their scores and probabilities are negative where a
-    place is empty. The results have k + 1 places, the empty ones last.
+    The first `voters` spans vote. The rest stand by, with their own probability, for when those run out.
+    Shapes: spans [B, M, 2] and probabilities [B, M], negative where a place is empty; the results likewise.
     """
-    expected = (_iou(voters[:, :, None], voters[:, None]) * probabilities.clamp(min=0)[:, None]).sum(2)
-    score, index = expected.masked_fill(probabilities < 0, -1).max(1, keepdim=True)
-    winner = voters.take_along_dim(index[:, :, None], 1)
-    scores = scores.masked_fill(_iou(winner, windows) >= nms_iou, -1)
-    scores, order = torch.cat([score, scores], 1).sort(dim=1, descending=True, stable=True)
-    return torch.cat([winner, windows], 1).take_along_dim(order[:, :, None], 1), scores
+    overlaps = _iou(spans[:, :, None], spans[:, None])
+    picks, scores = [], []
+    for _ in range(count):
+        expected = (overlaps[:, :voters, :voters] * probabilities[:, None, :voters].clamp(min=0)).sum(2)
+        merit = torch.cat([expected, probabilities[:, voters:]], 1)
+        score, pick = merit.masked_fill(probabilities < 0, -1).max(1, keepdim=True)
+        suppressed = overlaps.take_along_dim(pick[:, :, None], 1)[:, 0] >= nms_iou
+        probabilities = probabilities.masked_fill(suppressed, -1)
+        picks.append(pick)
+        scores.append(score)
+    return spans.take_along_dim(torch.cat(picks, 1)[:, :, None], 1), torch.cat(scores, 1)
 
 
 def _iou(a: Tensor, b: Tensor) -> Tensor:

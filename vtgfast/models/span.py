@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vtgfast.data.batch import Batch
-from vtgfast.models.consensus import lead_with_consensus
+from vtgfast.models.consensus import consensus
 from vtgfast.models.early_match import EarlyMatch
 from vtgfast.models.interface import Model, ModelOptions, Moments
 from vtgfast.nn import BiLSTM, WordGate
@@ -112,10 +112,11 @@ class SpanModel(Model):
             probabilities = (spans.score - evidence[:, None]).exp().masked_fill(spans.score.isneginf(), -1)
             return torch.stack([spans.start, spans.end + int(edges)], 2).float(), probabilities
 
-        if self.options.voters:
-            # Twice the count, since the consensus suppresses a few of them.
-            led = lead_with_consensus(*best(2 * count, nms_iou), *best(self.options.voters, None), nms_iou)
-            windows, scores = (part[:, :count] for part in led)
+        if voters := self.options.voters:
+            # The voters may all overlap, so spans that lie apart stand by to fill the count.
+            pool = zip(best(voters, None), best(3 * count, nms_iou), strict=True)
+            spans, probabilities = (torch.cat(parts, 1) for parts in pool)
+            windows, scores = consensus(spans, probabilities, voters, count, nms_iou)
         else:
             windows, scores = best(count, nms_iou)
         # One frame has no start before an end, so the answer is the whole video.
