@@ -19,7 +19,7 @@ def contest(benchmark, request):
         check_agreement(ours, rivals)
         if benchmark.disabled:
             return
-        result = Result(name, *race(benchmark, ours, rivals), operations)
+        result = Result(name, *race(benchmark, ours, rivals), operations, multiply_add_peak())
         benchmark.extra_info.update(rival_seconds=result.rivals, ratio=result.ratio)
         request.config.stash.setdefault(RESULTS, []).append(result)
 
@@ -45,7 +45,8 @@ def pytest_terminal_summary(terminalreporter, config):
 
 
 def _table(results):
-    peak = multiply_add_peak()
+    # A peak measured in a busy moment would flatter every share, so take the highest of the whole run.
+    peak = max(result.peak for result in results)
     rows = [("float32", "vtgfast ms", "rival ms", "ratio", "of peak", "fastest rival")]
     for result in results:
         share = f"{result.operations / result.seconds / peak:.0%}" if result.operations else ""

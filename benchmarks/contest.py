@@ -24,6 +24,7 @@ class Result:
     seconds: float
     rivals: dict[str, float]
     operations: float | None  # in the matrix products that the answer needs, over real positions
+    peak: float  # the machine's, in operations a second, just after the race
 
     @property
     def best_rival(self) -> str:
@@ -88,7 +89,7 @@ def race(benchmark: Any, ours: Call, rivals: Mapping[str, Call]) -> tuple[float,
 def multiply_add_peak() -> float:
     """Float32 operations a second, on PyTorch's threads, with nothing but registers to feed them."""
     best = 0.0
-    for _ in range(20):
+    for _ in range(10):
         began = time.perf_counter()
         operations = native.module().cpu.multiply_add_burst(3_000_000, torch.get_num_threads())
         best = max(best, operations / (time.perf_counter() - began))
