@@ -1,13 +1,15 @@
 """What kernels share: tiles of row-major matrices, and their products."""
 
+from typing import TypeAlias
+
 import triton
 import triton.language as tl
 
 from .launch import INTERPRETED
 
-Pointer = tl.tensor
-Pointers = tl.tuple
-Block = tl.tensor
+Pointer: TypeAlias = tl.tensor
+Pointers: TypeAlias = tl.tuple
+Block: TypeAlias = tl.tensor
 
 
 @triton.jit

@@ -13,7 +13,6 @@ from .blocks import Block, Pointer
 from .launch import Kernel, cdiv, floats, padded_width, split, zeroed
 from .tiles import gpu, tile
 
-
 _MOST_RUNS = 8
 PADDING = 256  # rows; a multiple of every tile's height and step
 
@@ -36,7 +35,7 @@ def products(
     x_rows: Block,
     D: tl.constexpr,
 ) -> Block:
-    """The products of two runs of rows, given the first tile of each. `x` has `x_rows` rows, or None: enough."""
+    """The products of two runs of rows, given each one's first tile. `x_rows` is None if `x` is padded."""
     BM: tl.constexpr = x_tile.shape[0]
     BN: tl.constexpr = y_tile.shape[0]
     BK: tl.constexpr = x_tile.shape[1]

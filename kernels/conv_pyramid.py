@@ -409,7 +409,7 @@ def forward(inputs: Any, outputs: list[Tensor], saved: list[Tensor], depths: lis
             tiles = cdiv(B * (T >> depth), constants["BM"])
             conv_pyramid_stage(
                 sum(last >= depth for last in depths) * tiles * cdiv(D, constants["BN"]),
-                *(lengths, weights, vectors, pairs, sums, *(kept or [None] * 2), *outputs),
+                *(lengths, weights, vectors, pairs, sums, *(kept or (None,) * 2), *outputs),
                 *(B, T, P, depth, tiles, D, tuple(depths)),
                 **constants,
             )

@@ -291,7 +291,7 @@ def forward(inputs: Any, outputs: list[Tensor], saved: list[Tensor], temperature
     t, width = _tile("soft_assign_mix", z)
     soft_assign_mix(
         cdiv(M, t.m) * cdiv(D, width),
-        *(z, codes, norms, mask, outputs[0], *(kept or [None] * 3), _sharpness(temperature), M, K, D, width),
+        *(z, codes, norms, mask, outputs[0], *(kept or (None,) * 3), _sharpness(temperature), M, K, D, width),
         **t.constants(),
     )
 

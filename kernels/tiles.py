@@ -42,10 +42,10 @@ class Gpu(NamedTuple):
 
 
 TILES = {
-    "word_gate_project": Choices(Tile(128, 128, 64, 4, 3), Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3)),
+    "word_gate_project": Choices(Tile(128, 128, 64, 4, 3), Tile(128, 128, 32, 8, 3), Tile(64, 64, 32, 4, 3)),
     "word_gate_score": Choices(Tile(1, 512, 1, 1, 1), Tile(2, 512, 1, 1, 1), Tile(2, 512, 1, 1, 1)),
     "word_gate_apply": Choices(Tile(64, 128, 1, 4, 1), Tile(64, 64, 1, 4, 1), Tile(32, 64, 1, 4, 1)),
-    "word_gate_apply_backward": Choices(Tile(64, 128, 1, 8, 1), Tile(32, 64, 1, 4, 1), Tile(32, 64, 1, 4, 1)),
+    "word_gate_apply_backward": Choices(Tile(64, 128, 1, 8, 1), Tile(32, 64, 1, 4, 1), Tile(16, 64, 1, 4, 1)),
     "word_gate_score_backward": Choices(Tile(8, 128, 1, 1, 1), Tile(8, 128, 1, 1, 1), Tile(8, 128, 1, 1, 1)),
     "word_gate_frames_backward": Choices(
         Tile(128, 128, 64, 8, 3), Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 2)
@@ -62,7 +62,7 @@ TILES = {
     "codebook_assign_scatter": Choices(
         Tile(16, 128, 1, 4, 1), Tile(16, 128, 1, 4, 1), Tile(16, 128, 1, 4, 1)
     ),
-    "soft_assign_mix": Choices(Tile(64, 64, 256, 4, 2), Tile(64, 32, 256, 4, 2), Tile(32, 32, 32, 8, 2)),
+    "soft_assign_mix": Choices(Tile(64, 64, 256, 4, 2), Tile(32, 32, 256, 4, 2), Tile(32, 32, 32, 8, 2)),
     "soft_assign_mix_backward": Choices(
         Tile(128, 32, 256, 8, 2), Tile(32, 32, 256, 4, 2), Tile(32, 16, 32, 8, 1)
     ),
@@ -71,7 +71,7 @@ TILES = {
         Tile(64, 256, 64, 8, 3), Tile(32, 256, 32, 8, 3), Tile(32, 256, 16, 8, 2)
     ),
     "conv_pyramid_products_backward": Choices(
-        Tile(128, 128, 64, 8, 3), Tile(64, 128, 32, 4, 3), Tile(64, 64, 32, 4, 2)
+        Tile(128, 128, 64, 8, 3), Tile(64, 128, 32, 4, 3), Tile(64, 64, 16, 8, 2)
     ),
 }
 

@@ -348,7 +348,7 @@ def word_gate_frames_backward(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    """The gradient of w_v, in runs of frames; that of the frames; and the words' sums, for the next kernel."""
+    """The gradient of w_v, in runs of frames; that of the frames; and the words' sums, rounded."""
     TILES: tl.constexpr = ((D + BM - 1) // BM) * ((D + BN - 1) // BN)
     index = blocks.program()
     if index < runs * TILES:

@@ -13,7 +13,9 @@ _WORST = 0.1  # past this nothing counts, plain PyTorch included
 
 
 class WrongAnswer(Exception):
-    pass
+    def __init__(self, message: str, worst: float) -> None:
+        super().__init__(message)
+        self.worst = worst
 
 
 class Pass:
@@ -64,7 +66,7 @@ class Judge:
             if not error <= self._limits[name]  # NaN never passes
         ]
         if wrong:
-            raise WrongAnswer("; ".join(wrong))
+            raise WrongAnswer("; ".join(wrong), max(errors.values()))
         return max(errors.values())
 
     def _named(self, results: tuple[Sequence[Tensor], Sequence[Tensor]]) -> dict[str, Tensor]:

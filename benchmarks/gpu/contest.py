@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import vtgfast
-from benchmarks.gpu.accuracy import Judge, Pass
+from benchmarks.gpu.accuracy import Judge, Pass, WrongAnswer
 from benchmarks.gpu.cases import Case
 from benchmarks.gpu.devices import Call, Gpu, Rehearsal
 from benchmarks.gpu.workload import Function
@@ -128,7 +128,11 @@ class Contest:
             raise
         except Exception as error:
             self._device.wait()  # after a fault this raises, and a new process carries on without `name`
-            entry.update(failure=summarize(error), traceback=traceback.format_exc())
+            if isinstance(error, WrongAnswer) and not ours:
+                # Still timed: dropping a fast rival over a fault in its compiler would flatter us.
+                entry.update(error=error.worst, inexact=summarize(error))
+            else:
+                entry.update(failure=summarize(error), traceback=traceback.format_exc())
         return "failure" not in entry
 
     def _replay_once(self, call: Call) -> Any:

@@ -12,6 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 Call = Callable[[], Any]
 
 _PROFILED_CALLS = 3
+_CALLS_IN_A_ROW = 4  # as in a training loop; a lone call mostly measures threads waking up
 
 
 class Gpu:
@@ -46,17 +47,19 @@ class Gpu:
         return replay
 
     def microseconds(self, call: Call, from_idle: bool) -> float:
-        """One call after clearing L2. From an idle GPU, the host's time to launch the work counts too."""
+        """After clearing L2, one replay; or from an idle GPU the mean of a few calls, launches included."""
         if self._eviction is None:
             self._eviction = torch.empty(64 << 20, dtype=torch.int32, device="cuda")
         self._eviction.zero_()
+        calls = _CALLS_IN_A_ROW if from_idle else 1
         if from_idle:
             self.wait()
         self._start.record(self._stream)
-        call()
+        for _ in range(calls):
+            call()
         self._end.record(self._stream)
         self._end.synchronize()
-        return self._start.elapsed_time(self._end) * 1e3
+        return self._start.elapsed_time(self._end) * 1e3 / calls
 
     def peak_bytes(self, call: Call) -> int:
         """Beyond the inputs."""

@@ -21,6 +21,12 @@ def table(header: Row, rows: Sequence[Row]) -> str:
 def summary(results: dict[str, Any]) -> str:
     """Failures, then one row for each of our contenders."""
     problems = [f"- FAILED {problem}" for problem in failures(results)]
+    problems += [
+        f"- {case['name']}, {name}: off by {entry['error']:.0e}, past the limit, but timed all the same"
+        for case in results["cases"]
+        for name, entry in case["contenders"].items()
+        if "inexact" in entry
+    ]
     rows = [row for case in results["cases"] for row in _summary_rows(case)]
     header = ["case", "ours", "graph", "ratio", "call", "ratio", "MiB (rival)", "error"]
     return "\n\n".join(filter(None, ["\n".join(problems), _heading(results), table(header, rows)]))

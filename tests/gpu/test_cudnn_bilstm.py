@@ -1,4 +1,4 @@
-"""The padded forms against one torch.nn.LSTM call a row. On the CPU this checks their logic, not cuDNN."""
+"""The padded form against one torch.nn.LSTM call a row. On the CPU this checks its logic, not cuDNN."""
 
 import copy
 import warnings
@@ -8,13 +8,12 @@ import torch
 from torch.nn import functional as F
 
 import vtgfast
-from vtgfast.ops.cudnn.bilstm import FORMS, bilstm
+from vtgfast.ops.cudnn.bilstm import bilstm
 
 LENGTHS = [4, 0, 7, 1, 7, 3, 6, 2]
 FRAMES = 7
 
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-forms = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 
 
 class Problem:
@@ -32,8 +31,8 @@ class Problem:
         d_states = torch.randn(2, 2 * layers, len(lengths), hidden)
         self.upstream = [g.to(device, dtype) for g in (d_output, *d_states)]
 
-    def forward(self, lengths, form=None, dropout=0.0, training=False):
-        return bilstm(self.x, lengths, self.weights, *self.sizes, dropout, training, form=form)
+    def forward(self, lengths, dropout=0.0, training=False):
+        return bilstm(self.x, lengths, self.weights, *self.sizes, dropout, training)
 
     def with_gradients(self, outputs):
         gradients = torch.autograd.grad(outputs, [self.x, *self.weights], self.upstream)
@@ -54,19 +53,18 @@ class Problem:
 
 
 @devices
-@forms
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 4e-3), (torch.bfloat16, 3e-2)]
 )
 @pytest.mark.parametrize(("width", "hidden"), [(13, 6), (128, 128)])
-def test_matches_each_row_alone(device, form, dtype, tolerance, width, hidden):
+def test_matches_each_row_alone(device, dtype, tolerance, width, hidden):
     """In eval mode, with NaN in the padding and its gradient. TF32 would miss the float32 tolerance."""
     problem = Problem(device, dtype, width, hidden)
     precision = torch.backends.cudnn.rnn.fp32_precision
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*contiguous chunk")
         with torch.autocast(device, torch.bfloat16):
-            outputs = problem.forward(problem.lengths, form)
+            outputs = problem.forward(problem.lengths)
         found = problem.with_gradients(outputs)
     assert all(y.dtype == dtype for y in outputs)
     assert torch.backends.cudnn.rnn.fp32_precision == precision
@@ -119,15 +117,14 @@ def test_compiles_whole(device):
 
 
 @pytest.mark.gpu
-@forms
-def test_a_graph_replays_with_new_lengths(form):
+def test_a_graph_replays_with_new_lengths():
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
         problem = Problem("cuda", torch.float16, 128, 128)
         lengths = torch.ones_like(problem.lengths, device="cuda")
-        problem.with_gradients(problem.forward(lengths, form))
+        problem.with_gradients(problem.forward(lengths))
         with torch.cuda.graph(graph, stream=stream):
-            found = problem.with_gradients(problem.forward(lengths, form))
+            found = problem.with_gradients(problem.forward(lengths))
         lengths.copy_(problem.lengths)
         graph.replay()
         problem.check(found, 4e-3)

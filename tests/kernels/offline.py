@@ -17,7 +17,6 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-
 from vtgfast.kernels import launch, tiles
 
 
@@ -74,7 +73,7 @@ def compile_op(architecture, op, inputs, options):
     tiles.gpu.cache_clear()
     with (
         mock.patch.object(launch.Kernel, "start", start),
-        mock.patch.object(torch.cuda, "get_device_properties", lambda device: properties),
+        mock.patch.object(torch.cuda, "get_device_properties", return_value=properties),
     ):
         run(op, inputs, options)
     return compiled

@@ -1,4 +1,3 @@
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +6,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from benchmarks.gpu.workload import Draw, Form, Workload
-from vtgfast.ops.cudnn.bilstm import FORMS, Layer, bilstm
+from vtgfast.ops.cudnn.bilstm import bilstm
 
 SHAPES = [{"B": 32, "T": 128, "D": 512, "H": 256, "L": layers} for layers in (1, 2)]
 TINY = {"B": 3, "T": 9, "D": 16, "H": 8, "L": 2}
@@ -28,13 +27,13 @@ def build(draw: Draw, B: int, T: int, D: int, H: int, L: int) -> Workload:
         named = dict(zip(dict(wide.named_parameters()), weights, strict=True))
         return packed(lambda rows: torch.func.functional_call(wide, named, (rows,)), x)
 
-    def ours(x: Tensor, lengths: Tensor, *weights: Tensor, form: Layer | None = None) -> Sequence[Tensor]:
-        return bilstm(x, lengths, weights, H, L, 0.0, True, form=form)
+    def ours(x: Tensor, lengths: Tensor, *weights: Tensor) -> Sequence[Tensor]:
+        return bilstm(x, lengths, weights, H, L, 0.0, True)
 
     return Workload(
         inputs=[x, lengths, *module.parameters()],
         exact=exact,
         ours=ours,
         rivals={"packed": Form(lambda x, *_: packed(module, x), compiled=False, capturable=False)},
-        own_forms={name: functools.partial(ours, form=form) for name, form in FORMS.items()},
+        own_forms={"cudnn": ours},
     )

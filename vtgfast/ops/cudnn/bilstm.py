@@ -1,11 +1,14 @@
 """BiLSTM over ragged rows from padded cuDNN calls, with no packing and no wait for the GPU.
 
+Both directions run as the two halves of one one-way LSTM with block-diagonal weights. That is twice the
+arithmetic in half the steps, and the steps are what takes the time.
+
 An extra input channel is 1 in the padding. Its weights shut the input and output gates there and open the
 forget gate, so the cell crosses the padding unchanged: forwards it keeps the last real frame's value, and
 backwards it is still zero on reaching that frame. The sigmoids saturate to exactly 0 and 1.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,12 +18,8 @@ from torch.nn import functional as F
 from vtgfast.ops import ranges
 from vtgfast.ops.cudnn.padded_lstm import is_traced, padded_lstm
 
-# (x [T, B, D] with zero padding, padding [T, B, 1], both directions' weights) -> output [T, B, 2H], c_n
-Layer = Callable[[Tensor, Tensor, Sequence[Tensor]], tuple[Tensor, Tensor]]
-
 _SATURATING = 1e4  # beyond any bias, and within float16
-_TENSOR_CORE_WIDTH = 8
-_PERSISTENT_WIDTH = 128  # PyTorch asks for cuDNN's persistent kernel only at multiples of this, one-way
+_HALF_WIDTH = 64  # PyTorch asks for cuDNN's persistent kernel only for one-way inputs of multiples of 128
 
 
 def bilstm(
@@ -31,11 +30,9 @@ def bilstm(
     num_layers: int,
     dropout: float,
     training: bool,
-    *,
-    form: Layer | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`output, h_n, c_n` for x [B, T, D], not empty; `weights` is uncast, in `torch.nn.LSTM`'s order."""
-    layer, counts = form or _block_diagonal, _on_device(lengths, x)
+    counts = _on_device(lengths, x)
 
     def layers(x: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         padding = (torch.arange(x.shape[1], device=x.device)[:, None] >= counts)[..., None]
@@ -43,7 +40,9 @@ def bilstm(
         x = x.transpose(0, 1).masked_fill(padding, 0)
         h_n, c_n = [], []
         for i in range(num_layers):
-            x, cells = layer(F.dropout(x, dropout, training) if i else x, padding, weights[8 * i : 8 * i + 8])
+            x, cells = _layer(
+                F.dropout(x, dropout, training) if i else x, padding, weights[8 * i : 8 * i + 8]
+            )
             x = x.masked_fill(padding, 0)  # for the gradient that arrives there, which may be NaN
             h_n += [x[..., :hidden_size].gather(0, last), x[:1, :, hidden_size:]]
             c_n.append(cells)
@@ -67,46 +66,22 @@ def _on_device(lengths: Tensor | None, x: Tensor) -> Tensor:
     return lengths.clone().to(x.device, non_blocking=True)
 
 
-def _with_switch(
-    x: Tensor, padding: Tensor, weights: Sequence[Tensor], multiple: int
-) -> tuple[Tensor, list[Tensor], list[Tensor]]:
-    """`x` and each direction's weights, widened to a `multiple` by channels that mark the padding."""
-    extra = multiple - x.shape[2] % multiple
+def _layer(x: Tensor, padding: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Output [T, B, 2H] and c_n, for x [T, B, D] with zero padding and both directions' weights."""
+    extra = _HALF_WIDTH - x.shape[2] % _HALF_WIDTH
+    x = torch.cat([x, padding.to(x.dtype).expand(-1, -1, extra)], 2)
     switch = weights[0].new_zeros(4, weights[1].shape[1], extra)  # gates i, f, g, o
     switch[:, :, 0].fill_(-_SATURATING)
     switch[1, :, 0].fill_(_SATURATING)
     ahead, back = (
         [torch.cat([weights[i], switch.flatten(0, 1)], 1), *weights[i + 1 : i + 4]] for i in (0, 4)
     )
-    return torch.cat([x, padding.to(x.dtype).expand(-1, -1, extra)], 2), ahead, back
 
-
-def _bidirectional(x: Tensor, padding: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    x, ahead, back = _with_switch(x, padding, weights, _TENSOR_CORE_WIDTH)
-    return padded_lstm(x, [ahead, back])
-
-
-def _two_runs(x: Tensor, padding: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    x, ahead, back = _with_switch(x, padding, weights, _PERSISTENT_WIDTH)
-    (first, first_cell), (second, second_cell) = padded_lstm(x, [ahead]), padded_lstm(x.flip(0), [back])
-    return torch.cat([first, second.flip(0)], 2), torch.cat([first_cell, second_cell])
-
-
-def _block_diagonal(x: Tensor, padding: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """Both directions as the two halves of a single one-way LSTM: twice the arithmetic, half the steps."""
-    x, ahead, back = _with_switch(x, padding, weights, _PERSISTENT_WIDTH // 2)
     joined = []
     for a, b in zip(ahead, back, strict=True):
         if a.dim() == 2:
             a, b = F.pad(a, (0, a.shape[1])), F.pad(b, (b.shape[1], 0))
         joined.append(torch.stack([a.unflatten(0, (4, -1)), b.unflatten(0, (4, -1))], 1).flatten(0, 2))
-    output, cells = padded_lstm(torch.cat([x, x.flip(0)], 2), [joined])
+    output, cells = padded_lstm(torch.cat([x, x.flip(0)], 2), joined)
     first, second = output.chunk(2, 2)
     return torch.cat([first, second.flip(0)], 2), torch.cat(cells.chunk(2, 2))
-
-
-FORMS: dict[str, Layer] = {
-    "bidirectional": _bidirectional,
-    "two-runs": _two_runs,
-    "block-diagonal": _block_diagonal,
-}

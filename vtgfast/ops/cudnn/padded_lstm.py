@@ -9,39 +9,40 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
 
-def padded_lstm(x: Tensor, directions: Sequence[Sequence[Tensor]]) -> tuple[Tensor, Tensor]:
-    """`output` [T, B, directions * H] and `c_n` [directions, B, H], for x [T, B, D] and a zero state.
+def padded_lstm(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """`output` [T, B, H] and `c_n` [1, B, H], for x [T, B, D] and a zero state.
 
-    Each of the one or two directions is `(w_ih, w_hh, b_ih, b_hh)`, in any float dtype.
+    `weights` is `(w_ih, w_hh, b_ih, b_hh)`, in any float dtype.
     """
-    # cuDNN's own order. With any other it warns, and copies.
-    ordered = [w for own in directions for w in own[:2]] + [b for own in directions for b in own[2:]]
-    flat = torch.cat([w.flatten() for w in ordered]).to(x.dtype)
-    run = _opaque if is_traced(x) else _run
-    return run(x, flat, directions[0][1].shape[1], len(directions))
+    flat = torch.cat([w.flatten() for w in weights]).to(x.dtype)  # given them apart, cuDNN warns and copies
+    return (_opaque if is_traced(x) else _run)(x, flat, weights[1].shape[1])
 
 
 def is_traced(x: Tensor) -> bool:
     return torch.compiler.is_compiling() or is_fake(x)
 
 
-def _run(x: Tensor, flat: Tensor, hidden: int, directions: int) -> tuple[Tensor, Tensor]:
-    gates, width = 4 * hidden, x.shape[2]
-    parts = flat.split([gates * width, gates * hidden] * directions + [gates] * (2 * directions))
-    matrices, biases = [w.view(gates, -1) for w in parts[: 2 * directions]], parts[2 * directions :]
-    weights = [w for i in range(0, len(biases), 2) for w in (*matrices[i : i + 2], *biases[i : i + 2])]
-    zeros = x.new_zeros(directions, x.shape[1], hidden)
+def _run(x: Tensor, flat: Tensor, hidden: int) -> tuple[Tensor, Tensor]:
+    (frames, batch, width), gates = x.shape, 4 * hidden
+    w_ih, w_hh, *biases = flat.split([gates * width, gates * hidden, gates, gates])
+    weights = [w_ih.view(gates, width), w_hh.view(gates, hidden), *biases]
+    state = [x.new_zeros(1, batch, hidden)] * 2
     # cuDNN has a backward pass only in its training mode, so that follows the gradient, not the module.
     train = torch.is_grad_enabled() and (x.requires_grad or flat.requires_grad)
-    full_precision = x.dtype == torch.float32
-    with _without_tf32() if full_precision else contextlib.nullcontext():
-        output, _, c_n = torch.lstm(x, [zeros, zeros], weights, True, 1, 0.0, train, directions == 2, False)
-    if full_precision and c_n.grad_fn is not None:
+    if x.dtype != torch.float32:
+        output, _, c_n = torch.lstm(x, state, weights, True, 1, 0.0, train, False, False)
+        return output, c_n
+
+    # Called as packed: for a narrow padded LSTM, cuDNN takes a kernel whose float32 error is 1e-5.
+    rows = torch.full((frames,), batch, device="cpu")
+    with _without_tf32():
+        output, _, c_n = torch.lstm(x.flatten(0, 1), rows, state, weights, True, 1, 0.0, train, False)
+    if c_n.grad_fn is not None:
         # The backward pass reads the switch again when it runs.
         held = contextlib.ExitStack()
         c_n.grad_fn.register_prehook(lambda _: held.enter_context(_without_tf32()))
         c_n.grad_fn.register_hook(lambda *_: held.close())
-    return output, c_n
+    return output.unflatten(0, (frames, batch)), c_n
 
 
 @contextlib.contextmanager
@@ -57,20 +58,20 @@ def _without_tf32() -> Iterator[None]:
 # A compiler would unroll torch.lstm step by step, and cannot size cuDNN's saved state. So it sees these two
 # ops, and the backward one runs the forward pass again.
 @torch.library.custom_op("vtgfast::padded_lstm", mutates_args=())
-def _opaque(x: Tensor, flat: Tensor, hidden: int, directions: int) -> tuple[Tensor, Tensor]:
+def _opaque(x: Tensor, flat: Tensor, hidden: int) -> tuple[Tensor, Tensor]:
     with torch.autocast(x.device.type, enabled=False):
-        output, c_n = _run(x.detach(), _own_buffer(flat), hidden, directions)
+        output, c_n = _run(x.detach(), _own_buffer(flat), hidden)
     return output.contiguous(), c_n.contiguous()
 
 
 @torch.library.custom_op("vtgfast::padded_lstm_backward", mutates_args=())
 def _opaque_backward(
-    x: Tensor, flat: Tensor, d_output: Tensor, d_c_n: Tensor, hidden: int, directions: int
+    x: Tensor, flat: Tensor, d_output: Tensor, d_c_n: Tensor, hidden: int
 ) -> tuple[Tensor, Tensor]:
     # Inside an op, autograd is shut out in a way that enable_grad alone does not undo.
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
         x, flat = x.detach().requires_grad_(), _own_buffer(flat).requires_grad_()
-        d_x, d_flat = torch.autograd.grad(_run(x, flat, hidden, directions), (x, flat), (d_output, d_c_n))
+        d_x, d_flat = torch.autograd.grad(_run(x, flat, hidden), (x, flat), (d_output, d_c_n))
     return d_x.contiguous(), d_flat
 
 
@@ -80,8 +81,8 @@ def _own_buffer(flat: Tensor) -> Tensor:
 
 
 @_opaque.register_fake
-def _allocate(x: Tensor, flat: Tensor, hidden: int, directions: int) -> tuple[Tensor, Tensor]:
-    return x.new_empty(*x.shape[:2], directions * hidden), x.new_empty(directions, x.shape[1], hidden)
+def _allocate(x: Tensor, flat: Tensor, hidden: int) -> tuple[Tensor, Tensor]:
+    return x.new_empty(*x.shape[:2], hidden), x.new_empty(1, x.shape[1], hidden)
 
 
 @_opaque_backward.register_fake
@@ -91,11 +92,11 @@ def _allocate_gradients(x: Tensor, flat: Tensor, *_: Any) -> tuple[Tensor, Tenso
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
     ctx.save_for_backward(*inputs[:2])
-    ctx.sizes = inputs[2:]
+    ctx.hidden = inputs[2]
 
 
 def _differentiate(ctx: Any, d_output: Tensor, d_c_n: Tensor) -> Any:
-    return *_opaque_backward(*ctx.saved_tensors, d_output, d_c_n, *ctx.sizes), None, None
+    return *_opaque_backward(*ctx.saved_tensors, d_output, d_c_n, ctx.hidden), None
 
 
 _opaque.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,53 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: demo test test-full lint format bench gpu-check build
+
+demo: build
+	$(BIN)/python -m vtgfast.train
+
+test: $(VENV)/.dev build
+	$(PYTEST)
+
+test-full: $(VENV)/.dev build
+	$(PYTEST) --full
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+bench: $(VENV)/.dev build
+	$(BIN)/python -m pytest -q benchmarks
+
+# Offline, with the PyTorch that $(PYTHON) already has.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu.check $(STAGES) $(if $(REPORT),--out $(REPORT))
+
+# Compiles only what changed.
+build: $(VENV)/.core
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+$(VENV)/.core: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python scripts/install_torch.py
+	$(PIP) "setuptools>=77" "cmake>=3.24" ninja "pybind11>=2.12"
+	$(PIP) --no-build-isolation --editable .
+	touch $@
+
+# A CUDA build of PyTorch brings its own Triton. Beside a CPU build, take the oldest that we support.
+$(VENV)/.dev: $(VENV)/.core
+	$(BIN)/python -m pip show --quiet triton 2>/dev/null || $(PIP) "triton==3.6.*; sys_platform == 'linux'"
+	$(PIP) --no-build-isolation --editable ".[dev]"
+	touch $@

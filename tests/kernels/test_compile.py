@@ -1,0 +1,82 @@
+"""Every tile in the table compiles for real GPUs. No GPU is needed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton", reason="needs Triton, which exists only for Linux")
+
+OPS = (
+    "word_gate",
+    "codebook_assign",
+    "soft_assign",
+    "conv_pyramid",
+    "span_argmax",
+    "span_topk",
+    "temporal_nms",
+)
+# The tiles for sm_80 also serve sm_86 and sm_89, which have 99 KB where it has 163.
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+WITH_PRODUCTS = {
+    "word_gate_project",
+    "word_gate_apply",
+    "word_gate_apply_backward",
+    "word_gate_frames_backward",
+    "word_gate_words_backward",
+    "codes_project",
+    "codes_backward",
+    "codebook_assign_search",
+    "soft_assign_mix",
+    "soft_assign_mix_backward",
+    "conv_pyramid_stage",
+    "conv_pyramid_stage_backward",
+    "conv_pyramid_products_backward",
+}
+NEED_WGMMA = {"word_gate_project", "codebook_assign_search", "soft_assign_mix", "soft_assign_mix_backward"}
+
+
+def compiled(architecture, dtype, op):
+    command = [sys.executable, "-m", "tests.kernels.offline", str(architecture), dtype, op]
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    assert kernels
+    for kernel in kernels:
+        assert kernel["shared"] <= SHARED_MEMORY[architecture], kernel
+        assert not kernel["recompiled"], f"a new T or N compiled {op} again"
+    return kernels
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize(
+    ("architecture", "dtype"),
+    [
+        (90, "float16"),
+        (80, "bfloat16"),
+        (80, "float32"),
+        pytest.param(90, "bfloat16", marks=pytest.mark.full),
+        pytest.param(90, "float32", marks=pytest.mark.full),
+        pytest.param(80, "float16", marks=pytest.mark.full),
+    ],
+)
+def test_the_papers_shapes_fit_and_use_tensor_cores(architecture, dtype, op):
+    for kernel in compiled(architecture, dtype, op):
+        assert kernel["stack"] == 0, f"spills: {kernel}"
+        assert bool(kernel["tensor_cores"]) == (kernel["name"] in WITH_PRODUCTS), kernel
+        if architecture == 90 and dtype != "float32" and kernel["name"] in NEED_WGMMA:
+            assert kernel["tensor_cores"] == "wgmma", kernel
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("op", OPS[:4])
+@pytest.mark.parametrize("target", ["90 float16:24", "90 float16:1024", "80 float16:1024", "80 float32:32"])
+def test_other_widths_fit(target, op):
+    architecture, dtype = target.split()
+    compiled(int(architecture), dtype, op)
