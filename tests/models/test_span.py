@@ -61,7 +61,7 @@ def test_a_sample_does_not_depend_on_its_batch(recipe):
     together = model.decode(batch_of(frames, words), 3, 0.5)
     for i in range(3):
         alone = model.decode(batch_of(frames, words, rows=slice(i, i + 1)), 3, 0.5)
-        torch.testing.assert_close([part[0] for part in alone], [part[i] for part in together])
+        torch.testing.assert_close([part[0] for part in alone[:3]], [part[i] for part in together[:3]])
     assert together.windows[1, 0].tolist() == [0, 1]
     assert together.scores[1].tolist() == [1, -1, -1]
 

@@ -18,7 +18,9 @@ def add_features(parser: argparse.ArgumentParser, required: bool = False) -> Non
         metavar="P",
         help="folders of <vid>.npz or <vid>.npy, joined by channel in this order; P::KEY picks an array",
     )
-    parser.add_argument("--text", metavar="P", help="a GloVe text file")
+    parser.add_argument(
+        "--text", metavar="P", help="a GloVe file, a folder of <qid>.npz, or a Hugging Face model, OWNER/NAME"
+    )
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
 
 
@@ -26,6 +28,10 @@ def add_training_data(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--train", metavar="F", help="training queries (default: a synthetic set)")
     add_features(parser)
     parser.add_argument("--fps", type=float, metavar="X", help="the features' rate (default: from durations)")
+    add_settings(parser)
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="change a recipe key; may be repeated"
     )
@@ -34,7 +40,11 @@ def add_training_data(parser: argparse.ArgumentParser) -> None:
 def training_data(arguments: argparse.Namespace) -> dict[str, Any]:
     """What `add_training_data` parsed, as keyword arguments."""
     given = {name: getattr(arguments, name) for name in ("train", "features", "text", "fps", "device")}
-    return given | {"settings": dict(map(parse_setting, arguments.set))}
+    return given | {"settings": settings(arguments)}
+
+
+def settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    return dict(map(parse_setting, arguments.set))
 
 
 def print_json(value: Any) -> None:

@@ -7,10 +7,17 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from vtgfast._version import __version__
-from vtgfast.cli import evaluate, info, predict, profile, train
+from vtgfast.cli import evaluate, import_, info, predict, profile, train
 from vtgfast.data.errors import InputError
 
-COMMANDS = {"train": train, "predict": predict, "evaluate": evaluate, "profile": profile, "info": info}
+COMMANDS = {
+    "train": train,
+    "predict": predict,
+    "evaluate": evaluate,
+    "import": import_,
+    "profile": profile,
+    "info": info,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,4 +1,4 @@
-"""Score predictions against the true windows."""
+"""Score predictions against the true windows or ratings."""
 
 import argparse
 
@@ -7,7 +7,7 @@ from vtgfast.cli import common
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--predictions", required=True, metavar="F", help="the predicted windows")
+    parser.add_argument("--predictions", required=True, metavar="F", help="the predicted windows or saliency")
     parser.add_argument("--truth", metavar="F", help="labelled queries (default: labels in the predictions)")
     names = ", ".join(metrics.PROTOCOLS)
     parser.add_argument("--protocol", default="standard", metavar="NAME", help=f"{names} (default: standard)")

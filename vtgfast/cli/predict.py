@@ -1,4 +1,4 @@
-"""Write each query's ten best windows as Moment-DETR jsonl."""
+"""Write each query's ten best windows, and any saliency, as Moment-DETR jsonl."""
 
 import argparse
 import logging

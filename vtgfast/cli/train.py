@@ -6,7 +6,13 @@ import dataclasses
 from vtgfast import training
 from vtgfast.cli import common
 
-_BASELINES = {"fixed_window": "blind: best fixed window", "words_only": "blind: words alone"}
+_BASELINES = {
+    "fixed_window": "blind: best fixed window",
+    "words_only": "blind: words alone",
+    "random": "random",
+    "random_best": "random, best epoch",
+}
+_WIDEST = 8  # more metrics than this go down the page
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,17 +32,32 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         common.print_json(dataclasses.asdict(outcome))
         return
-    rows = {
-        f"best (epoch {outcome.best_epoch})": outcome.best,
-        f"last (epoch {len(outcome.history)})": outcome.last,
-        **{_BASELINES[name]: scores for name, scores in outcome.baselines.items()},
-    }
     kind = "Synthetic validation" if outcome.synthetic else "Validation"
     print(f"{kind} scores, {outcome.protocol} protocol; the same set's {outcome.metric} chose the best epoch")
-    body = [[name, *(scores.get(metric, "-") for metric in outcome.best)] for name, scores in rows.items()]
-    common.print_table([["", *outcome.best], *body])
+    common.print_table(_by_domain(outcome) if outcome.domains else _by_metric(outcome))
     if any(
         blind.get(outcome.metric, -1) >= outcome.best[outcome.metric] for blind in outcome.baselines.values()
     ):
         print(f"The model's {outcome.metric} is no better than a guess that never sees the video.")
     print(f"The run is in {outcome.run}")
+
+
+def _by_metric(outcome: training.Outcome) -> list[list[object]]:
+    rows = {
+        f"best (epoch {outcome.best_epoch})": outcome.best,
+        f"last (epoch {len(outcome.history)})": outcome.last,
+        **{_BASELINES[name]: scores for name, scores in outcome.baselines.items()},
+    }
+    body = [[name, *(scores.get(metric, "-") for metric in outcome.best)] for name, scores in rows.items()]
+    table: list[list[object]] = [["", *outcome.best], *body]
+    return table if len(outcome.best) <= _WIDEST else [list(column) for column in zip(*table, strict=True)]
+
+
+def _by_domain(outcome: training.Outcome) -> list[list[object]]:
+    table: list[list[object]] = [
+        [outcome.metric, "best", "in epoch", "last", *map(_BASELINES.get, outcome.baselines)]
+    ]
+    for name, part in [*outcome.domains.items(), ("mean", outcome)]:
+        best, *rest = (s.get(outcome.metric, "-") for s in (part.best, part.last, *part.baselines.values()))
+        table.append([name, best, part.best_epoch or "-", *rest])
+    return table

@@ -12,13 +12,19 @@ from torch import Tensor
 class Batch:
     """Padded with zeros. Lengths stay on the CPU, so that reading them never waits for a GPU."""
 
-    frames: Tensor  # [B, T, C]
+    frames: Tensor  # [B, T, C], or [B, T, layers, tokens, C] in float32 or float16
     frame_mask: Tensor  # [B, T]
     frame_lengths: Tensor  # [B]
-    words: Tensor  # [B, N, E]
+    words: Tensor  # [B, N, E], or [B, N, layers, E]
     word_mask: Tensor  # [B, N]
     word_lengths: Tensor  # [B]
     moments: Tensor | None = None  # [B, 2]: in frames, not rounded, with 0 <= start <= end <= length
+    windows: Tensor | None = None  # [B, W, 2]: all of a query's moments, padded with repeats of the last
+    saliency: Tensor | None = None  # [B, T], from 0 to 1, where annotators rated the frames
+    salient: Tensor | None = None  # [B, T]: which of them count as highlights
+    clock: Tensor | None = (
+        None  # [B, 3]: frames a second; frames of video before the crop; and from its start
+    )
 
 
 def collate(
@@ -26,16 +32,27 @@ def collate(
     sentences: Sequence[np.ndarray],
     moments: np.ndarray | None,
     device: torch.device,
+    **more: np.ndarray,
 ) -> Batch:
-    targets = None if moments is None else _send(torch.from_numpy(moments).float(), device)
-    return Batch(*_pad(videos, device), *_pad(sentences, device), targets)
+    """`more` holds the other optional fields, already padded."""
+    if moments is not None:
+        more = {"moments": moments, "windows": moments[:, None]} | more
+    tensors = {
+        name: torch.from_numpy(a if a.dtype == bool else a.astype(np.float32)) for name, a in more.items()
+    }
+    optional = {name: _send(tensor, device) for name, tensor in tensors.items()}
+    return Batch(*_pad(videos, device), *_pad(sentences, device), **optional)
 
 
 def _pad(rows: Sequence[np.ndarray], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     lengths = np.array([len(row) for row in rows], dtype=np.int64)
     longest = max(1, int(lengths.max()))
-    shape = len(rows), longest, rows[0].shape[1]
-    padded = torch.empty(shape, dtype=torch.float32, pin_memory=device.type == "cuda")
+    shape = len(rows), longest, *rows[0].shape[1:]
+    # Every token of several layers is too much to widen on the host.
+    half = rows[0].ndim == 4 and all(row.dtype == np.float16 for row in rows)
+    padded = torch.empty(
+        shape, dtype=torch.float16 if half else torch.float32, pin_memory=device.type == "cuda"
+    )
     for target, row in zip(padded.numpy(), rows, strict=True):
         target[: len(row)], target[len(row) :] = row, 0
     mask = torch.from_numpy(np.arange(longest) < lengths[:, None])

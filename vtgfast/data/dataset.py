@@ -12,7 +12,9 @@ from vtgfast.data.batch import Batch, collate
 from vtgfast.data.errors import InputError
 from vtgfast.data.features import FeatureStore
 from vtgfast.data.queries import Query
-from vtgfast.data.words import TextOptions, Vocabulary
+from vtgfast.data.ratings import SLACK_CLIPS
+from vtgfast.data.text import Text
+from vtgfast.data.words import TextOptions
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +31,10 @@ class Crop(NamedTuple):
 
 class Dataset:
     def __init__(
-        self, queries: Sequence[Query], store: FeatureStore, vocabulary: Vocabulary, text: TextOptions
+        self, queries: Sequence[Query], store: FeatureStore, text: Text, options: TextOptions
     ) -> None:
         self.queries, self.store = queries, store
-        self._vectors, self._words = vocabulary.vectors, vocabulary.encode(queries, text.max_words)
+        self.sentences = text.sentences(queries, options.max_words)
         self._max_frames = store.options.max_frames
         self.rates = np.array([store.rate(query) for query in queries])
         self._whole_lengths = np.array([store.length(query.vid) for query in queries])
@@ -42,18 +44,29 @@ class Dataset:
         # In seconds; a query that gives none lasts as long as its features.
         ends = (self._whole_lengths / self.rates).tolist()
         self.durations = np.array([query.duration or end for query, end in zip(queries, ends, strict=True)])
+        self._rated = any(query.ratings for query in queries)
+        if self._rated:
+            self._check_ratings()
 
     def __len__(self) -> int:
         return len(self.queries)
 
-    def training_batches(self, size: int, rng: np.random.Generator, device: torch.device) -> Iterator[Batch]:
-        """One epoch. Each query draws one of its windows, and a long video a crop that holds it."""
+    def training_batches(
+        self, size: int, rng: np.random.Generator, device: torch.device, *, sort: bool = True
+    ) -> Iterator[Batch]:
+        """One pass. Each query draws one of its windows, and a long video a crop that holds it."""
         order, groups = rng.permutation(len(self)), []
         for pool in _chunks(order, size * POOL_BATCHES):
-            groups += _chunks(pool[np.argsort(self.lengths[pool], kind="stable")], size)
+            groups += _chunks(pool[np.argsort(self.lengths[pool], kind="stable")] if sort else pool, size)
         for group in rng.permutation(len(groups)):
             crops, moments = zip(*(self._draw(index, rng) for index in groups[group]), strict=True)
-            yield self._collate(crops, np.stack(moments), device)
+            labels = self._saliency(crops) if self._rated else {}
+            if not self.queries[0].windows:
+                yield self._collate(crops, None, device, **labels)
+            else:
+                yield self._collate(
+                    crops, np.stack(moments), device, windows=self._windows(crops, moments), **labels
+                )
 
     def inference_batches(self, size: int, device: torch.device) -> Iterator[tuple[list[Crop], Batch]]:
         """Every frame of every query's video. A long one comes in crops that overlap by half or more."""
@@ -65,7 +78,9 @@ class Dataset:
         crops.sort(key=lambda crop: crop.stop - crop.start)
         for first in range(0, len(crops), size):
             group = crops[first : first + size]
-            yield group, self._collate(group, None, device)
+            rows, starts, _ = np.array(group).T
+            clock = np.stack([self.rates[rows], starts, self.durations[rows] * self.rates[rows] - starts], 1)
+            yield group, self._collate(group, None, device, clock=clock)
 
     def report_labels(self, training: bool) -> None:
         """Say which windows the model cannot be given, or cannot answer, as they stand."""
@@ -92,6 +107,8 @@ class Dataset:
 
     def _draw(self, index: int, rng: np.random.Generator) -> tuple[Crop, np.ndarray]:
         windows, length = self.queries[index].windows, int(self.lengths[index])
+        if not windows:  # only rated frames, so any crop will do
+            windows = ((0.0, math.inf),)
         window = windows[rng.integers(len(windows)) if len(windows) > 1 else 0]
         first, last = (min(max(time * self.rates[index], 0), length) for time in sorted(window))
         start, size = 0, min(length, self._max_frames)
@@ -101,9 +118,43 @@ class Dataset:
             start = int(rng.integers(max(low, 0), min(high, length - size) + 1))
         return Crop(index, start, start + size), np.array([max(first - start, 0), min(last - start, size)])
 
-    def _collate(self, crops: Sequence[Crop], moments: np.ndarray | None, device: torch.device) -> Batch:
+    def _windows(self, crops: Sequence[Crop], moments: Sequence[np.ndarray]) -> np.ndarray:
+        """[B, W, 2]: the part of each window that is in its crop, and then the drawn moment, repeated."""
+        most = max(len(self.queries[crop.query].windows) for crop in crops)
+        padded = np.repeat(np.stack(moments)[:, None], most, axis=1)
+        for row, (index, start, stop) in zip(padded, crops if most > 1 else (), strict=False):
+            windows = np.sort(self.queries[index].windows) * self.rates[index] - start
+            kept = windows[(windows[:, 1] > 0) & (windows[:, 0] < stop - start)].clip(0, stop - start)
+            row[: len(kept)] = kept
+        return padded
+
+    def _saliency(self, crops: Sequence[Crop]) -> dict[str, np.ndarray]:
+        shape = len(crops), max(crop.stop - crop.start for crop in crops)
+        saliency, salient = np.zeros(shape), np.zeros(shape, bool)
+        for row, (index, start, stop) in enumerate(crops):
+            if ratings := self.queries[index].ratings:
+                labels, highlights = ratings.labels(stop, self.rates[index])
+                saliency[row, : stop - start], salient[row, : stop - start] = (
+                    labels[start:],
+                    highlights[start:],
+                )
+        return {"saliency": saliency, "salient": salient}
+
+    def _check_ratings(self) -> None:
+        for query, frames in zip(self.queries, self._whole_lengths, strict=True):
+            if query.ratings is None:
+                raise InputError(f"{query.where}: 'saliency_scores' is missing, though other lines have it")
+            if not query.windows and abs(len(query.ratings.clips) - frames) > SLACK_CLIPS:
+                raise InputError(
+                    f"{query.where}: {len(query.ratings.clips)} rated clips, but video {query.vid} has "
+                    f"{frames} frames of features; each clip needs one"
+                )
+
+    def _collate(
+        self, crops: Sequence[Crop], moments: np.ndarray | None, device: torch.device, **more: np.ndarray
+    ) -> Batch:
         videos = [self.store.read(self.queries[crop.query].vid)[crop.start : crop.stop] for crop in crops]
-        return collate(videos, [self._vectors[self._words[crop.query]] for crop in crops], moments, device)
+        return collate(videos, [self.sentences[crop.query] for crop in crops], moments, device, **more)
 
 
 def hold_out(queries: Sequence[Query], share: float, seed: int) -> tuple[list[Query], list[Query]]:

@@ -1,19 +1,15 @@
-"""Video features: folders with one array a video, [frames, channels]."""
+"""Video features: one array a video, [frames, channels] or [frames, layers, tokens, channels]."""
 
 import dataclasses
 import logging
-import os
-import zipfile
-import zlib
 from collections.abc import Sequence
 from fractions import Fraction
-from pathlib import Path
-from tokenize import TokenError
 from typing import Literal
 
 import numpy as np
 from tqdm import tqdm
 
+from vtgfast.data.arrays import ArrayFolder, as_floats
 from vtgfast.data.errors import InputError, some
 from vtgfast.data.files import PathLike
 from vtgfast.data.queries import Query
@@ -22,16 +18,6 @@ log = logging.getLogger(__name__)
 
 CACHE_BYTES = 2 << 30  # videos past this are read again whenever they are needed
 SLACK_FRAMES = 2  # extractors disagree by this much about a video's end
-_DAMAGED = (
-    OSError,
-    ValueError,
-    EOFError,
-    MemoryError,
-    RuntimeError,
-    zipfile.BadZipFile,
-    zlib.error,
-    TokenError,
-)
 
 Normalization = Literal["none", "l2"]
 
@@ -41,69 +27,18 @@ class FeatureOptions:
     """A recipe's [features] table."""
 
     normalize: Normalization | tuple[Normalization, ...] = "none"
+    layers: int = 0
     resample: float = 0.0
     fit_duration: bool = False
     max_frames: int = dataclasses.field(default=256, metadata={"min": 2})
     long_videos: Literal["windows", "cut"] = "windows"
 
 
-class Stream:
-    """One folder of `<vid>.npz` or `<vid>.npy` files, given as FOLDER or FOLDER::KEY."""
-
-    def __init__(self, source: PathLike) -> None:
-        folder, _, self.key = os.fspath(source).partition("::")
-        self.folder = Path(folder)
-        if not self.folder.is_dir():
-            raise InputError(f"{folder}: no such folder of features")
-
-    def find(self, vid: str) -> Path | None:
-        if Path(vid).anchor or ".." in Path(vid).parts:
-            raise InputError(f"the video id {vid!r} points outside {self.folder}")
-        paths = (self.folder / f"{vid}{suffix}" for suffix in (".npz", ".npy"))
-        return next((path for path in paths if os.path.isfile(path)), None)
-
-    def read(self, vid: str) -> np.ndarray:
-        path = self.find(vid)
-        if path is None:
-            raise InputError(f"{self.folder}: no {vid}.npz or {vid}.npy")
-        try:
-            array = self._load(path)
-        except InputError:
-            raise
-        except _DAMAGED as error:
-            reason = "it holds pickled objects, or no array" if "pickle" in str(error) else error
-            raise InputError(f"{path}: not a readable NumPy file ({reason})") from None
-        if array.ndim != 2 or array.size == 0 or array.dtype.kind not in "fiu":
-            raise InputError(f"{path}: expected numbers, [frames, channels], not {array.dtype} {array.shape}")
-        with np.errstate(over="ignore"):
-            array = np.ascontiguousarray(array, dtype=np.float32)
-        if not (finite := np.isfinite(array).all(1)).all():
-            raise InputError(f"{path}: frame {finite.argmin()} holds NaN or infinity")
-        return array
-
-    def _load(self, path: Path) -> np.ndarray:
-        with path.open("rb") as file:
-            content = np.load(file, allow_pickle=False)
-            if isinstance(content, np.ndarray):
-                return content
-            if self.key:
-                if self.key not in content.files:
-                    raise InputError(f"{path}: no array {self.key!r}; it has {some(content.files)}")
-                return np.asarray(content[self.key])
-            arrays = [np.asarray(content[key]) for key in content.files]
-            fitting = arrays if len(arrays) == 1 else [array for array in arrays if array.ndim == 2]
-            if len(fitting) != 1:
-                raise InputError(
-                    f"{path}: pick one of its arrays ({some(content.files)}) as {self.folder}::KEY"
-                )
-            return fitting[0]
-
-
 class FeatureStore:
     """The videos of some queries, checked, with their streams joined by channel and prepared for a model.
 
-    `fps` is the files' frame rate, inferred from the durations if None. `widths` are those that a trained
-    run expects of the streams.
+    `fps` is the files' frame rate, inferred from the durations if None. `widths` and `grid` are those that
+    a trained run expects. The grid is a frame's (layers, tokens), or empty where a frame is one vector.
     """
 
     def __init__(
@@ -113,9 +48,10 @@ class FeatureStore:
         options: FeatureOptions,
         fps: float | None = None,
         widths: Sequence[int] | None = None,
+        grid: Sequence[int] = (),
     ) -> None:
         self.options = options
-        self._streams = [Stream(source) for source in sources]
+        self._streams = [ArrayFolder(source) for source in sources]
         normalize = options.normalize
         self._normalize = (normalize,) * len(sources) if isinstance(normalize, str) else normalize
         if widths is not None and len(widths) != len(sources):
@@ -126,7 +62,7 @@ class FeatureStore:
             )
         if fps is not None and not 0 < fps < float("inf"):
             raise InputError(f"--fps must be above 0, not {fps}")
-        self.widths = list(widths or [])
+        self.widths, self.grid = list(widths or []), tuple(grid)
         self._width_source = "the run was trained on"
         self._cache: dict[str, np.ndarray] = {}
         self._stored_lengths: dict[str, int] = {}
@@ -145,14 +81,14 @@ class FeatureStore:
         return self.options.resample or self.fps
 
     def read(self, vid: str) -> np.ndarray:
-        """Float32, [frames, sum of the widths]. Callers must not change it."""
+        """[frames, *grid, sum of the widths]: float32, or a grid's float16. Callers must not change it."""
         frames = self._cache[vid] if vid in self._cache else self._join(vid)
         if self._step == 1:
             return frames
         # Each new frame averages the stored ones from its start to the next one's, or repeats one.
         starts = (np.arange(self.length(vid)) * self._step + 1e-9).astype(np.int64).clip(max=len(frames) - 1)
         counts = np.diff(starts, append=len(frames)).clip(min=1).astype(np.float32)
-        return np.add.reduceat(frames, starts) / counts[:, None]
+        return (np.add.reduceat(frames, starts, dtype=np.float32).T / counts).T
 
     @property
     def _step(self) -> float:
@@ -172,13 +108,17 @@ class FeatureStore:
                 self._cache[query.vid] = frames
 
     def _join(self, vid: str) -> np.ndarray:
-        arrays = [stream.read(vid) for stream in self._streams]
+        arrays = [self._read(stream, vid) for stream in self._streams]
         if not self.widths:
-            self.widths, self._width_source = [a.shape[1] for a in arrays], f"video {vid} has"
+            self.widths, self._width_source = [a.shape[-1] for a in arrays], f"video {vid} has"
+            self.grid = arrays[0].shape[1:-1]
         for stream, array, width in zip(self._streams, arrays, self.widths, strict=True):
-            if array.shape[1] != width:
+            if array.shape[1:-1] != self.grid:
+                found, wanted = map(_describe_grid, (array.shape[1:-1], self.grid))
+                raise InputError(f"{stream.find(vid)}: {found} a frame, but {self._width_source} {wanted}")
+            if array.shape[-1] != width:
                 raise InputError(
-                    f"{stream.find(vid)}: {array.shape[1]} channels, but {self._width_source} {width}"
+                    f"{stream.find(vid)}: {array.shape[-1]} channels, but {self._width_source} {width}"
                 )
         lengths = [len(array) for array in arrays]
         if max(lengths) - min(lengths) > SLACK_FRAMES:
@@ -186,9 +126,24 @@ class FeatureStore:
             raise InputError(f"the streams differ in their number of frames: {some(files)}")
         for index, how in enumerate(self._normalize):
             if how == "l2":
-                norms = np.linalg.norm(arrays[index].astype(np.float64), axis=1, keepdims=True)
+                norms = np.linalg.norm(arrays[index].astype(np.float64), axis=-1, keepdims=True)
                 arrays[index] = (arrays[index] / norms.clip(min=1e-12)).astype(np.float32)
-        return np.concatenate([array[: min(lengths)] for array in arrays], axis=1)
+        return np.concatenate([a[: min(lengths)] for a in arrays], -1) if len(arrays) > 1 else arrays[0]
+
+    def _read(self, stream: ArrayFolder, vid: str) -> np.ndarray:
+        (path, array), layers = stream.load(vid), self.options.layers
+        if array.ndim not in (2, 4) or array.size == 0 or array.dtype.kind not in "fiu":
+            expected = "numbers, [frames, channels] or [frames, layers, tokens, channels]"
+            raise InputError(f"{path}: expected {expected}, not {array.dtype} {array.shape}")
+        if array.ndim == 4:
+            if array.shape[1] < layers:
+                raise InputError(f"{path}: {array.shape[1]} layers, but features.layers is {layers}")
+            array = array[:, -layers:] if layers else array[:, -1, 0]
+        return as_floats(array, path, "frame", keep_half=array.ndim == 4)
+
+
+def _describe_grid(grid: tuple[int, ...]) -> str:
+    return f"{grid[0]} layers of {grid[1]} tokens" if grid else "one vector"
 
 
 def _settle_rate(fps: float | None, queries: Sequence[Query], lengths: dict[str, int]) -> float:

@@ -13,15 +13,19 @@ from vtgfast.data.words import tokenize
 
 @dataclasses.dataclass(frozen=True)
 class Prediction:
-    """A query's windows in seconds, best first. The layout by video has no `qid`, but may hold `truth`."""
+    """A query's windows in seconds, best first, and a saliency for each clip; either may be absent.
+
+    The layout by video has no `qid`, but may hold `truth`.
+    """
 
     qid: int | str | None
     vid: str | None
     text: str | None
-    windows: tuple[Window, ...]
+    windows: tuple[Window, ...] | None
     scores: tuple[float, ...] | None = None
     truth: Window | None = None
     where: str = dataclasses.field(default="", compare=False)
+    saliency: tuple[float, ...] | None = None
 
 
 def read_predictions(path: PathLike) -> list[Prediction]:
@@ -40,11 +44,24 @@ def write_predictions(path: PathLike, predictions: Sequence[Prediction]) -> None
     """Write Moment-DETR jsonl."""
     records = []
     for p in predictions:
-        rows: Sequence[Sequence[float]] = p.windows
-        if p.scores is not None:
-            rows = [(*window, score) for window, score in zip(p.windows, p.scores, strict=True)]
-        records.append({"qid": p.qid, "query": p.text, "vid": p.vid, "pred_relevant_windows": rows})
+        record: dict[str, Any] = {"qid": p.qid, "query": p.text, "vid": p.vid}
+        if p.windows is not None:
+            rows: Sequence[Sequence[float]] = p.windows
+            if p.scores is not None:
+                rows = [(*window, score) for window, score in zip(p.windows, p.scores, strict=True)]
+            record["pred_relevant_windows"] = rows
+        if p.saliency is not None:
+            record["pred_saliency_scores"] = p.saliency
+        records.append(record)
     write_records(path, records)
+
+
+def windows_of(predictions: Sequence[Prediction]) -> list[tuple[Window, ...]]:
+    """Each prediction's windows, which it must have."""
+    for prediction in predictions:
+        if prediction.windows is None:
+            raise InputError(f"{prediction.where}: 'pred_relevant_windows' is missing")
+    return [prediction.windows or () for prediction in predictions]
 
 
 def match(predictions: Sequence[Prediction], queries: Sequence[Query]) -> list[Prediction]:
@@ -80,18 +97,26 @@ def _keys(rows: Sequence[Prediction] | Sequence[Query], by_id: bool) -> Iterator
 
 
 def _from_line(where: str, record: dict[str, Any]) -> Prediction:
-    qid, rows = read_id(record, "qid", where), field(record, "pred_relevant_windows", list, where)
+    qid, saliency = read_id(record, "qid", where), None
+    if record.get("pred_saliency_scores") is not None:
+        saliency = tuple(
+            number(x, "a saliency", where) for x in field(record, "pred_saliency_scores", list, where)
+        )
+    timed = saliency is None or record.get("pred_relevant_windows") is not None
+    rows = field(record, "pred_relevant_windows", list, where) if timed else []
     for row in rows:
         if not isinstance(row, list) or len(row) not in (2, 3):
             raise InputError(
                 f"{where}: a window must be [start, end, score] or [start, end], not {brief(row)}"
             )
-    windows = tuple(read_window(row[:2], where) for row in rows)
-    scored = all(len(row) == 3 for row in rows)
+    windows = tuple(read_window(row[:2], where) for row in rows) if timed else None
+    scored = timed and all(len(row) == 3 for row in rows)
     scores = tuple(number(row[2], "a window's score", where) for row in rows) if scored else None
     vid = None if record.get("vid") is None else str(read_id(record, "vid", where))
     text = record.get("query")
-    return Prediction(qid, vid, text if isinstance(text, str) else None, windows, scores, where=where)
+    return Prediction(
+        qid, vid, text if isinstance(text, str) else None, windows, scores, None, where, saliency
+    )
 
 
 def _from_videos(path: PathLike, videos: dict[str, Any]) -> Iterator[Prediction]:

@@ -7,8 +7,11 @@ from typing import Any
 
 from vtgfast.data.errors import InputError, brief
 from vtgfast.data.files import PathLike, field, number, read_records, write_records
+from vtgfast.data.ratings import Benchmark, Ratings, read_ratings
 
 Window = tuple[float, float]
+
+_NO_WINDOWS = ("tvsum", "youtube")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,16 +24,24 @@ class Query:
     duration: float | None = None
     windows: tuple[Window, ...] = ()
     where: str = dataclasses.field(default="", compare=False)  # file and line, for messages
+    domain: str | None = None
+    ratings: Ratings | None = None
 
 
-def read_queries(path: PathLike, *, labelled: bool = True) -> list[Query]:
-    """The queries of an annotation file. Unless `labelled`, windows are not read."""
+def read_queries(path: PathLike, *, labelled: bool = True, ratings: Benchmark | None = None) -> list[Query]:
+    """The queries of an annotation file. Unless `labelled`, no labels are read.
+
+    With `ratings`, that benchmark's scores for clips are read too; "tvsum" and "youtube" have no windows.
+    """
     records = read_records(path)
     first = records[0][1]
     if len(records) == 1 and "qid" not in first and any(isinstance(v, dict) for v in first.values()):
-        queries = list(_from_videos(path, first, labelled))
+        if ratings in _NO_WINDOWS:
+            queries = [_from_line(*_as_line(path, vid, first), labelled, ratings) for vid in first]
+        else:
+            queries = list(_from_videos(path, first, labelled))
     else:
-        queries = [_from_line(where, record, labelled) for where, record in records]
+        queries = [_from_line(where, record, labelled, ratings) for where, record in records]
     if not queries:
         raise InputError(f"{path}: the file has no queries")
     seen: dict[str, Query] = {}
@@ -44,6 +55,8 @@ def write_queries(path: PathLike, queries: Sequence[Query]) -> None:
     """Write Moment-DETR jsonl."""
     records = [
         {"qid": q.qid, "query": q.text, "duration": q.duration, "vid": q.vid, "relevant_windows": q.windows}
+        | ({"domain": q.domain} if q.domain else {})
+        | (q.ratings.fields() if q.ratings else {})
         for q in queries
     ]
     write_records(path, records)
@@ -65,13 +78,31 @@ def read_id(record: dict[str, Any], key: str, where: str) -> int | str:
     return value
 
 
-def _from_line(where: str, record: dict[str, Any], labelled: bool) -> Query:
+def _from_line(where: str, record: dict[str, Any], labelled: bool, benchmark: Benchmark | None) -> Query:
     qid, vid = read_id(record, "qid", where), str(read_id(record, "vid", where))
-    windows = field(record, "relevant_windows", list, where) if labelled else []
-    if labelled and not windows:
+    timed = benchmark not in _NO_WINDOWS
+    windows = field(record, "relevant_windows", list, where) if labelled and timed else []
+    if labelled and timed and not windows:
         raise InputError(f"{where}: 'relevant_windows' is empty")
-    text, duration = field(record, "query", str, where), _duration(record.get("duration"), where)
-    return Query(qid, vid, text, duration, tuple(read_window(w, where) for w in windows), where)
+    # Rated clips have no times, and TVSum's "duration" counts them.
+    text, duration = (
+        field(record, "query", str, where),
+        _duration(record.get("duration"), where) if timed else None,
+    )
+    domain = None if record.get("domain") is None else str(record["domain"]).strip() or None
+    ratings = read_ratings(record, benchmark, where) if labelled and benchmark else None
+    return Query(
+        qid, vid, text, duration, tuple(read_window(w, where) for w in windows), where, domain, ratings
+    )
+
+
+def _as_line(path: PathLike, vid: str, videos: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """A video of R2-Tuning's JSON for TVSum or YouTube Highlights, whose query is also its domain."""
+    video = field(videos, vid, dict, str(path))
+    info = video.get("info")
+    topic = info[5] if isinstance(info, list) and len(info) > 5 else None
+    named = {"qid": vid, "vid": vid, "query": video.get("title", topic or ""), "domain": topic}
+    return f"{path}, video {vid}", named | video
 
 
 def _from_videos(path: PathLike, videos: dict[str, Any], labelled: bool) -> Iterator[Query]:

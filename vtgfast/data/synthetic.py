@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from vtgfast.data.queries import Query, write_queries
+from vtgfast.data.ratings import CLIP_SECONDS, Benchmark, Ratings
 from vtgfast.data.sources import Sources
 
 VERBS = ("opens", "closes", "holds", "drops", "washes", "throws", "carries", "fixes")
@@ -30,10 +31,18 @@ class SyntheticOptions:
     word_size: int = dataclasses.field(default=300, metadata={"min": 2})
     noise: float = 2.0
     scale: float = 1.0
+    fps: float = dataclasses.field(default=1.0, metadata={"above": 0})
+    layers: int = 0
+    tokens: int = dataclasses.field(default=1, metadata={"min": 1})
 
 
-def write_synthetic(folder: Path, options: SyntheticOptions) -> Sources:
-    """Write the set, the same every time, with a fifth of its videos for validation."""
+def write_synthetic(
+    folder: Path, options: SyntheticOptions, ratings: Benchmark | None = None, domain: str | None = None
+) -> Sources:
+    """Write the set, the same every time, with a fifth of its videos for validation.
+
+    With `ratings`, the clips are rated as in that benchmark: high inside the named event.
+    """
     rng = np.random.default_rng(0)
     (folder / "features").mkdir(parents=True, exist_ok=True)
     looks = {word: rng.standard_normal(options.feature_size) for word in VERBS + NOUNS}
@@ -48,20 +57,47 @@ def write_synthetic(folder: Path, options: SyntheticOptions) -> Sources:
         frames += rng.standard_normal(options.feature_size) + options.noise * rng.standard_normal(
             frames.shape
         )
-        np.save(
-            folder / "features" / f"{vid}.npy", (frames * options.scale / frames.std()).astype(np.float32)
-        )
+        frames = (frames * options.scale / frames.std()).astype(np.float32)
+        np.save(folder / "features" / f"{vid}.npy", _spread(frames, options, options.tokens))
         for event in rng.choice(EVENTS, QUERIES_PER_VIDEO, replace=False):
             fillers = rng.choice(FILLERS, rng.integers((options.words - 2) // 2, options.words - 1)).tolist()
             text = " ".join([*fillers[:2], events[event][0], *fillers[2:], events[event][1]])
-            window = float(sizes[:event].sum()), float(sizes[: event + 1].sum())
-            (train if video % 5 else val).append(Query(f"{vid}_{event}", vid, text, length, (window,)))
+            window = float(sizes[:event].sum()) / options.fps, float(sizes[: event + 1].sum()) / options.fps
+            rated = ratings and _rate(ratings, window, length, options.fps)
+            query = Query(f"{vid}_{event}", vid, text, length / options.fps, (window,), "", domain, rated)
+            (train if video % 5 else val).append(query)
     write_queries(folder / "train.jsonl", train)
     write_queries(folder / "val.jsonl", val)
-    with (folder / "words.txt").open("w", encoding="utf-8") as file:
-        for word in VERBS + NOUNS + FILLERS:
-            print(word, *rng.normal(0, 0.4, options.word_size).round(4), file=file)
-    paths = {name: str(folder / name) for name in ("train.jsonl", "features", "val.jsonl", "words.txt")}
+    vectors = {word: rng.normal(0, 0.4, options.word_size).round(4) for word in VERBS + NOUNS + FILLERS}
+    text_path = folder / ("text" if options.layers else "words.txt")
+    if options.layers:
+        text_path.mkdir(exist_ok=True)
+        for query in train + val:
+            words = np.stack([vectors[word] for word in query.text.split()])
+            np.save(text_path / f"{query.qid}.npy", _spread(words, options))
+    else:
+        with text_path.open("w", encoding="utf-8") as file:
+            for word, vector in vectors.items():
+                print(word, *vector, file=file)
+    paths = {name: str(folder / name) for name in ("train.jsonl", "features", "val.jsonl")}
     return Sources(
-        paths["train.jsonl"], (paths["features"],), paths["val.jsonl"], paths["words.txt"], 1.0, True
+        paths["train.jsonl"], (paths["features"],), paths["val.jsonl"], str(text_path), options.fps, True
     )
+
+
+def _spread(rows: np.ndarray, options: SyntheticOptions, *tokens: int) -> np.ndarray:
+    """Rows [n, C] as [n, layers, *tokens, C] in float16, each layer and token with its channels rotated."""
+    if not options.layers:
+        return rows
+    grid, half = (options.layers, *tokens), rows.astype(np.float16)
+    rotated = [np.roll(half, shift, 1) for shift in range(int(np.prod(grid)))]
+    return np.stack(rotated, 1).reshape(len(rows), *grid, -1)
+
+
+def _rate(benchmark: Benchmark, window: tuple[float, float], frames: int, fps: float) -> Ratings:
+    if benchmark == "qvhighlights":
+        clips = range(int(window[0] / CLIP_SECONDS), int(np.ceil(window[1] / CLIP_SECONDS)))
+        return Ratings(benchmark, tuple(clips), tuple((4.0, 3.0, 2.0 + clip % 3) for clip in clips))
+    high, low = ((5.0,) * 20, (1.0,) * 20) if benchmark == "tvsum" else ((1.0,), (-1.0,))
+    scores = tuple(high if window[0] <= frame / fps < window[1] else low for frame in range(frames))
+    return Ratings(benchmark, tuple(range(frames)), scores)

@@ -123,6 +123,9 @@ class Vocabulary:
         new = sorted(found.keys() - self._rows.keys())
         return Vocabulary(self.words + new, np.vstack([self.vectors, *(found[w] for w in new)]), True)
 
+    def sentences(self, queries: Sequence[Query], max_words: int) -> "_Lookup":
+        return _Lookup(self.vectors, self.encode(queries, max_words))
+
     def encode(self, queries: Sequence[Query], max_words: int) -> list[np.ndarray]:
         """Each query's rows of `vectors`. What is lost on the way is reported."""
         sentences = [tokenize(query.text) for query in queries]
@@ -137,6 +140,15 @@ class Vocabulary:
         if long := [query for query, row in zip(queries, rows, strict=True) if len(row) > max_words]:
             log.warning("queries cut to %d words: %d (first: %s)", max_words, len(long), long[0].where)
         return [np.array(row[:max_words], dtype=np.int64) for row in rows]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Lookup:
+    vectors: np.ndarray
+    rows: list[np.ndarray]
+
+    def __getitem__(self, query: int) -> np.ndarray:
+        return self.vectors[self.rows[query]]
 
 
 def _words(queries: Sequence[Query]) -> set[str]:

@@ -1,6 +1,7 @@
 """The benchmarks' protocols."""
 
 from vtgfast.metrics.evaluation import evaluate
-from vtgfast.metrics.recall import PROTOCOLS, score_windows
+from vtgfast.metrics.protocols import PROTOCOLS
+from vtgfast.metrics.recall import score_windows
 
 __all__ = ["PROTOCOLS", "evaluate", "score_windows"]

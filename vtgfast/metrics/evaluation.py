@@ -3,8 +3,8 @@
 from vtgfast.data.errors import InputError
 from vtgfast.data.files import PathLike
 from vtgfast.data.predictions import match, read_predictions
-from vtgfast.data.queries import Window, read_queries
-from vtgfast.metrics.recall import find_protocol, score_windows
+from vtgfast.data.queries import Query, read_queries
+from vtgfast.metrics.protocols import find_protocol
 
 
 def evaluate(
@@ -14,15 +14,12 @@ def evaluate(
 
     Without `truth`, the labels must be inside the predictions.
     """
-    find_protocol(protocol)
-    predicted = read_predictions(predictions)
-    labels: list[tuple[Window, ...]]
+    rules, predicted = find_protocol(protocol), read_predictions(predictions)
     if truth is not None:
-        queries = read_queries(truth)
-        predicted, labels = match(predicted, queries), [query.windows for query in queries]
+        queries = read_queries(truth, ratings=rules.ratings)
+        predicted = match(predicted, queries)
     elif unlabelled := [row for row in predicted if row.truth is None]:
         raise InputError(f"{unlabelled[0].where}: the prediction holds no label; give --truth")
     else:
-        labels = [(row.truth,) for row in predicted if row.truth is not None]
-    scores = score_windows([row.windows for row in predicted], labels, protocol)
-    return {"protocol": protocol, "queries": len(labels), **scores}
+        queries = [Query("", "", "", None, (row.truth,), row.where) for row in predicted if row.truth]
+    return {"protocol": protocol, "queries": len(queries), **rules.score(predicted, queries)}

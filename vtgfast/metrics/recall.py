@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from vtgfast.data.errors import InputError, suggest
 
@@ -11,7 +12,7 @@ Windows = Sequence[Sequence[float]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Protocol:
+class Rules:
     """One evaluator's rules, down to those that move the last digit."""
 
     ranks: tuple[int, ...]
@@ -34,30 +35,30 @@ class Protocol:
         return iou > threshold if self.strictly_above else iou >= threshold
 
 
-PROTOCOLS = {
-    "standard": Protocol((1, 5), (0.3, 0.5, 0.7)),
-    "shuffling": Protocol((1,), (0.1, 0.3, 0.5, 0.7, 0.9), strictly_above=True, union_padding=1e-4),
+RULES = {
+    "standard": Rules((1, 5), (0.3, 0.5, 0.7)),
+    "shuffling": Rules((1,), (0.1, 0.3, 0.5, 0.7, 0.9), strictly_above=True, union_padding=1e-4),
 }
 
 
-def find_protocol(name: str) -> Protocol:
-    if name not in PROTOCOLS:
-        raise InputError(f"{name!r} is not a protocol; {suggest(name, PROTOCOLS)}")
-    return PROTOCOLS[name]
+def percent(fractions: ArrayLike) -> float:
+    """Their mean in percent, to two decimals."""
+    return round(100 * float(np.mean(np.asarray(fractions))), 2)
 
 
 def score_windows(
     predicted: Sequence[Windows], truth: Sequence[Windows], protocol: str = "standard"
 ) -> dict[str, float]:
     """Scores in percent, to two decimals, from each query's predicted (best first) and true windows."""
-    rules = find_protocol(protocol)
+    if protocol not in RULES:
+        raise InputError(f"{protocol!r} is not a protocol of windows alone; {suggest(protocol, RULES)}")
+    rules = RULES[protocol]
     if len(predicted) != len(truth) or not len(truth):
         raise InputError(f"predicted has {len(predicted)} queries and truth {len(truth)}; both need the same")
     guesses, labels = _stack(predicted, max(rules.ranks)), _stack(truth, max(1, *map(len, truth)))
     iou = rules.iou(guesses[:, :, None], labels[:, None]).max(2)  # [queries, rank]
     values = [rules.hits(iou[:, :rank], t).any(1) for rank in rules.ranks for t in rules.thresholds]
-    means = (100 * float(np.mean(value)) for value in [*values, iou[:, 0]])
-    return {name: round(mean, 2) for name, mean in zip(rules.metrics, means, strict=True)}
+    return dict(zip(rules.metrics, map(percent, [*values, iou[:, 0]]), strict=True))
 
 
 def _stack(queries: Sequence[Windows], count: int) -> np.ndarray:

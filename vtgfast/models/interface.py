@@ -17,11 +17,19 @@ class Moments(NamedTuple):
     windows: Tensor  # [B, k, 2], start and end
     scores: Tensor  # [B, k], from 0 to 1; negative where there is no window, NaN if the model overflowed
     evidence: Tensor  # [B], the log of the weight that this crop's scores get beside the video's other crops
+    saliency: Tensor | None = None  # [B, T], if the model rates frames
 
 
 class Model(torch.nn.Module, abc.ABC):
     def calibrate(self, batches: Iterable[Batch]) -> None:
-        """Set whatever starts from the training data. Called once, before the first step."""
+        """Set whatever starts from the training data. Called once, before the first step.
+
+        `batches` may be gone through more than once.
+        """
+
+    def statistics(self) -> dict[str, float]:
+        """Whatever else is worth logging about the steps since the last call."""
+        return {}
 
     @abc.abstractmethod
     def losses(self, batch: Batch) -> dict[str, Tensor]:
@@ -29,7 +37,7 @@ class Model(torch.nn.Module, abc.ABC):
 
     @abc.abstractmethod
     def decode(self, batch: Batch, count: int, nms_iou: float) -> Moments:
-        """Up to `count` windows a query, no two with an IoU of `nms_iou` or more."""
+        """Up to `count` windows a query, after suppression at `nms_iou`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,4 +47,11 @@ class ModelOptions(abc.ABC):
     family: str
 
     @abc.abstractmethod
-    def build(self, feature_size: int, word_size: int) -> Model: ...
+    def build(self, feature_size: int, word_size: int, grid: tuple[int, ...] = ()) -> Model:
+        """`grid` is a frame's (layers, tokens), or empty if a frame is one vector."""
+
+    def conflict(self, windows: bool, layers: bool) -> str | None:
+        """Why these options cannot serve a protocol that scores `windows` or not, on features in `layers`."""
+        if not windows:
+            return f"the protocol scores saliency, which the {self.family} model does not give"
+        return f"the {self.family} model reads one vector a frame; set features.layers=0" if layers else None

@@ -38,7 +38,7 @@ class SpanOptions(ModelOptions):
     smoothing: float = 0.0
     voters: int = dataclasses.field(default=0, metadata={"below": 1025})
 
-    def build(self, feature_size: int, word_size: int) -> "SpanModel":
+    def build(self, feature_size: int, word_size: int, grid: tuple[int, ...] = ()) -> "SpanModel":
         return SpanModel(feature_size, word_size, self)
 
 

@@ -1,6 +1,7 @@
 """The loop, recipes and run folders, and the functions behind the commands."""
 
 from vtgfast.training.environment import info
+from vtgfast.training.importing import import_checkpoint
 from vtgfast.training.inference import predict
 from vtgfast.training.loop import Outcome, train
 from vtgfast.training.profiling import Profile, profile
@@ -10,6 +11,7 @@ __all__ = [
     "Outcome",
     "Profile",
     "Recipe",
+    "import_checkpoint",
     "info",
     "load_recipe",
     "predict",

@@ -1,6 +1,6 @@
-"""Two guesses that never see the video. A model that does not beat them has learnt only where moments sit.
+"""Guesses that never see the video. A model that does not beat them has learnt only where moments sit.
 
-Both choose, from a grid of windows relative to the duration, the one most likely to reach an IoU of 0.5.
+The two for windows choose, from a grid relative to the duration, the one most likely to reach an IoU of 0.5.
 Both learn from the training labels alone.
 """
 
@@ -11,13 +11,17 @@ import numpy as np
 import torch
 
 from vtgfast.data.dataset import Dataset
+from vtgfast.data.predictions import Prediction
 from vtgfast.data.words import tokenize
-from vtgfast.metrics.recall import PROTOCOLS, score_windows
+from vtgfast.metrics.highlights import score_at_random
+from vtgfast.metrics.protocols import PROTOCOLS
+from vtgfast.metrics.recall import RULES, percent
 
 GRID = np.stack(np.triu_indices(33, 1), 1) / 32
 MAX_WORDS = 1000
 PENALTIES = (3.0, 10.0, 30.0, 100.0, 300.0)
 FOLDS = 5
+RANDOM_RUNS = 20
 
 
 def blind_baselines(train: Dataset, val: Dataset, protocol: str) -> dict[str, dict[str, float]]:
@@ -33,19 +37,29 @@ def blind_baselines(train: Dataset, val: Dataset, protocol: str) -> dict[str, di
         "fixed_window": prior.argmax().expand(len(val)),
         "words_only": (prior + (_bags(val, columns) - usual) @ weights).argmax(1),
     }
-    truth, results = [query.windows for query in val.queries], {}
+    results = {}
     for name, choice in choices.items():
         windows = GRID[choice.numpy()] * val.durations[:, None]
-        scores = score_windows(windows[:, None].tolist(), truth, protocol)
-        results[name] = {metric: value for metric, value in scores.items() if not metric.startswith("R5")}
+        guesses = [Prediction(None, None, None, ((start, end),)) for start, end in windows.tolist()]
+        scores = PROTOCOLS[protocol].score(guesses, val.queries)
+        results[name] = {
+            metric: value for metric, value in scores.items() if "R1@" in metric or metric == "mIoU"
+        }
     return results
+
+
+def random_baselines(val: Dataset, epochs: int) -> dict[str, dict[str, float]]:
+    """The mAP of random saliency, and of the best of one draw an epoch, which is how `best` is chosen."""
+    rng = np.random.default_rng(0)
+    runs = np.stack([score_at_random(val.queries, epochs, rng) for _ in range(RANDOM_RUNS)])
+    return {"random": {"mAP": percent(runs)}, "random_best": {"mAP": percent(runs.max(1))}}
 
 
 def _gains(dataset: Dataset) -> torch.Tensor:
     """[queries, grid]: 1 for a hit, with a little of the IoU to break ties."""
     gains = np.empty((len(dataset), len(GRID)), dtype=np.float32)
     for row, query, duration in zip(gains, dataset.queries, dataset.durations, strict=True):
-        iou = PROTOCOLS["standard"].iou(GRID[:, None], np.sort(query.windows) / duration).max(1)
+        iou = RULES["standard"].iou(GRID[:, None], np.sort(query.windows) / duration).max(1)
         row[:] = (iou >= 0.5) + 0.1 * iou
     return torch.from_numpy(gains)
 

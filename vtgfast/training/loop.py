@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,24 @@ from vtgfast.data.errors import InputError, some
 from vtgfast.data.files import PathLike, write_records
 from vtgfast.data.queries import write_queries
 from vtgfast.data.sources import Sources
-from vtgfast.data.synthetic import write_synthetic
-from vtgfast.metrics.recall import score_windows
+from vtgfast.data.text import kind_of
+from vtgfast.data.words import Vocabulary
+from vtgfast.metrics.protocols import PROTOCOLS
 from vtgfast.ops import backends
 from vtgfast.ops.ranges import named
 from vtgfast.training import devices, schema
-from vtgfast.training.baselines import blind_baselines
+from vtgfast.training.baselines import blind_baselines, random_baselines
+from vtgfast.training.domains import domains_to_train, mean_scores
 from vtgfast.training.inference import infer
-from vtgfast.training.preparation import Data, build_trainer, given_sources, load_data, seed_epoch
+from vtgfast.training.preparation import (
+    Data,
+    build_trainer,
+    epoch_batches,
+    given_sources,
+    load_data,
+    seed_epoch,
+    synthetic_sources,
+)
 from vtgfast.training.recipe import Recipe, load_recipe
 from vtgfast.training.run import FORMAT, Run
 from vtgfast.training.trainer import Trainer
@@ -30,21 +40,26 @@ from vtgfast.training.trainer import Trainer
 log = logging.getLogger(__name__)
 
 Epoch = dict[str, Any]  # a line of metrics.jsonl
+SAVE_SECONDS = 10.0  # quicker epochs are saved only if they are the best or the last
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """How a run ended. Scores are on the validation set, in percent."""
+    """How a run ended. Scores are on the validation set, in percent.
+
+    Over several `domains`, they are the means of the domains' scores, and there is no one best epoch.
+    """
 
     run: str
     synthetic: bool
     protocol: str
     metric: str
-    best_epoch: int
+    best_epoch: int | None
     best: dict[str, float]
     last: dict[str, float]
     baselines: dict[str, dict[str, float]]
     history: list[Epoch]
+    domains: dict[str, "Outcome"] = dataclasses.field(default_factory=dict)
 
 
 def train(
@@ -66,9 +81,46 @@ def train(
     """
     device, sources = devices.pick_device(device), given_sources(train, val, features, text, fps)
     if resume:
-        run, recipe, sources, data = _reopen(out, recipe, settings, sources)
+        resolved, sources = _reopen(out, recipe, settings, sources)
+        name = ""
     else:
-        run, recipe, sources, data = _start(out, recipe, settings, sources)
+        recipe = recipe or ("demo" if sources is None else "span")
+        resolved = load_recipe(recipe, settings)
+        name = resolved.model.family if isinstance(recipe, Recipe) else Path(recipe).stem
+        if out is not None:
+            Run.require_free(out)
+    fit = _fit_domains if resolved.domains else _fit
+    return fit(resolved, sources, _Place(out, name, resume), device)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    """Where a run goes. Its folder is made late, so that bad data leaves none behind."""
+
+    out: PathLike | None
+    name: str
+    resume: bool
+
+    def open(self) -> Run:
+        return Run(self.out) if self.resume and self.out is not None else Run.new(self.out, self.name)
+
+
+def _fit(recipe: Recipe, sources: Sources | None, place: _Place, device: torch.device) -> Outcome:
+    if sources is None:
+        run = place.open()
+        sources = synthetic_sources(run.folder.absolute() / "synthetic", recipe)
+        data = load_data(sources, recipe, device)
+    else:
+        data = load_data(sources, recipe, device)
+        run = place.open()
+    if place.resume and _fingerprint(data, sources) != run.manifest().get("fingerprint"):
+        raise InputError(
+            f"{run.folder}: the queries, features or word vectors differ from those the run began with"
+        )
+    if sources.val is None and not place.resume:
+        write_queries(run.folder / "train.jsonl", data.train.queries)
+        write_queries(run.folder / "val.jsonl", data.val.queries)
+        log.info("no --val: a tenth of the videos is held out, as %s", run.folder / "val.jsonl")
 
     with devices.working_on(device):
         trainer, history = build_trainer(recipe, data, device), []
@@ -76,51 +128,71 @@ def train(
             state, notes = run.load("resume")
             trainer.restore(state)
             history = notes["history"]
-        run.describe(recipe, data.vocabulary, _manifest(sources, data, trainer))
+        run.describe(recipe, data.text, _manifest(sources, data, trainer))
         _announce(run, sources, data, trainer)
+        saved = time.monotonic()
         for epoch in range(len(history) + 1, recipe.epochs + 1):
             history.append(_run_epoch(epoch, trainer, data))
-            _save(run, trainer, history)
+            is_best = _best(history, recipe.metric) is history[-1]
+            if is_best or epoch == recipe.epochs or time.monotonic() - saved > SAVE_SECONDS:
+                _save(run, trainer, history, is_best)
+                saved = time.monotonic()
 
     best = _best(history, recipe.metric)
-    outcome = Outcome(
-        run=str(run.folder),
-        synthetic=sources.synthetic,
-        protocol=recipe.protocol,
-        metric=recipe.metric,
-        best_epoch=best["epoch"],
-        best=best["val"],
-        last=history[-1]["val"],
-        baselines=blind_baselines(data.train, data.val, recipe.protocol),
-        history=history,
+    if PROTOCOLS[recipe.protocol].windows:
+        baselines = blind_baselines(data.train, data.val, recipe.protocol)
+    else:
+        baselines = random_baselines(data.val, len(history))
+    about = str(run.folder), sources.synthetic, recipe.protocol, recipe.metric
+    return _summarize(
+        run, Outcome(*about, best["epoch"], best["val"], history[-1]["val"], baselines, history)
     )
-    summary = {key: value for key, value in dataclasses.asdict(outcome).items() if key != "history"}
+
+
+def _fit_domains(recipe: Recipe, sources: Sources | None, place: _Place, device: torch.device) -> Outcome:
+    recipes = {name: load_recipe(recipe, {"domain": name}) for name in domains_to_train(recipe, sources)}
+    if sources is not None:
+        _check_quietly(recipes.values(), sources, device)
+    run = place.open()
+    run.describe(recipe, None, {"domains": list(recipes), "sources": sources and dataclasses.asdict(sources)})
+    parts = {}
+    for name, part in recipes.items():
+        folder = run.folder / name
+        parts[name] = _fit(part, sources, _Place(folder, name, (folder / "run.json").is_file()), device)
+    outcomes = list(parts.values())
+    mean = dataclasses.replace(
+        outcomes[0],
+        run=str(run.folder),
+        best_epoch=None,
+        best=mean_scores([outcome.best for outcome in outcomes]),
+        last=mean_scores([outcome.last for outcome in outcomes]),
+        baselines={
+            name: mean_scores([o.baselines[name] for o in outcomes]) for name in outcomes[0].baselines
+        },
+        history=[],
+        domains=parts,
+    )
+    return _summarize(run, mean)
+
+
+def _check_quietly(recipes: Iterable[Recipe], sources: Sources, device: torch.device) -> None:
+    """Find a late domain's bad file before the first one trains. Warnings come when each is loaded again."""
+    logger = logging.getLogger("vtgfast")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        for recipe in recipes:
+            load_data(sources, recipe, device)
+    finally:
+        logger.setLevel(level)
+
+
+def _summarize(run: Run, outcome: Outcome) -> Outcome:
+    summary = dataclasses.asdict(
+        outcome, dict_factory=lambda items: {k: v for k, v in items if k != "history"}
+    )
     write_records(run.folder / "summary.json", [{"format": FORMAT, **summary}])
     return outcome
-
-
-def _start(
-    out: PathLike | None,
-    recipe: PathLike | Recipe | None,
-    settings: Mapping[str, Any] | None,
-    sources: Sources | None,
-) -> tuple[Run, Recipe, Sources, Data]:
-    recipe = recipe or ("demo" if sources is None else "span")
-    resolved = load_recipe(recipe, settings)
-    name = resolved.model.family if isinstance(recipe, Recipe) else Path(recipe).stem
-    if sources is None:
-        run = Run.new(out, name)
-        sources = write_synthetic(run.folder.absolute() / "synthetic", resolved.synthetic)
-        return run, resolved, sources, load_data(sources, resolved)
-    if out is not None:
-        Run.require_free(out)
-    data = load_data(sources, resolved)  # first, so that bad data leaves no folder behind
-    run = Run.new(out, name)
-    if sources.val is None:
-        write_queries(run.folder / "train.jsonl", data.train.queries)
-        write_queries(run.folder / "val.jsonl", data.val.queries)
-        log.info("no --val: a tenth of the videos is held out, as %s", run.folder / "val.jsonl")
-    return run, resolved, sources, data
 
 
 def _reopen(
@@ -128,40 +200,50 @@ def _reopen(
     recipe: PathLike | Recipe | None,
     settings: Mapping[str, Any] | None,
     sources: Sources | None,
-) -> tuple[Run, Recipe, Sources, Data]:
+) -> tuple[Recipe, Sources | None]:
     if out is None:
         raise InputError("--resume needs --out, the run to carry on")
     run = Run(out)
     manifest, saved = run.manifest(), run.recipe()
+    if "imported" in manifest:
+        raise InputError(f"{out}: an imported run has no training to resume")
     resolved = load_recipe(recipe or saved, settings)
-    changed = dict(set(schema.keys(resolved)) - set(schema.keys(saved))).keys() - {"epochs"}
+    changed = dict(set(schema.keys(resolved)) ^ set(schema.keys(saved))).keys() - {"epochs"}
     if changed:
         raise InputError(f"{out}: only epochs may change when a run resumes, not {some(sorted(changed))}")
     try:
-        sources = sources or Sources(**manifest["sources"])
+        return resolved, sources or (manifest["sources"] and Sources(**manifest["sources"]))
     except (KeyError, TypeError):
         raise InputError(f"{out}: run.json does not say where the data is; give it again") from None
-    data = load_data(sources, resolved)
-    if _fingerprint(data) != manifest.get("fingerprint"):
-        raise InputError(f"{out}: the queries, features or word vectors differ from those the run began with")
-    return run, resolved, sources, data
 
 
-def _fingerprint(data: Data) -> str:
-    store = data.train.store
-    digest = hashlib.sha256(data.vocabulary.vectors.tobytes())
+def _fingerprint(data: Data, sources: Sources) -> str:
+    store, digest = data.train.store, hashlib.sha256()
+    if isinstance(data.text, Vocabulary):
+        digest.update(data.text.vectors.tobytes())
+    elif kind_of(sources.text) == "features":
+        digest.update(data.train.sentences[0].tobytes())
+    else:  # an encoder's last bits depend on the device
+        digest.update(ascii((Path(str(sources.text)).name, data.text.width)).encode())
     digest.update(store.read(data.train.queries[0].vid).tobytes())
     for dataset in (data.train, data.val):
         labels = [(query.vid, query.text, query.windows) for query in dataset.queries]
         digest.update(ascii((labels, dataset.lengths.tolist(), float(store.fps), store.widths)).encode())
+        digest.update("".join(ascii(q.ratings.fields()) for q in dataset.queries if q.ratings).encode())
     return digest.hexdigest()
 
 
 def _manifest(sources: Sources, data: Data, trainer: Trainer) -> dict[str, Any]:
+    store, kind = data.train.store, kind_of(sources.text)
     return {
-        "features": {"widths": data.train.store.widths, "fps": data.train.store.fps},
+        "features": {"widths": store.widths, "fps": store.fps, "grid": store.grid},
+        "text": {
+            "kind": kind,
+            "width": data.text.width,
+            "encoder": sources.text if kind == "encoder" else None,
+        },
         "sources": dataclasses.asdict(sources),
-        "fingerprint": _fingerprint(data),
+        "fingerprint": _fingerprint(data, sources),
         "parameters": sum(weight.numel() for weight in trainer.model.parameters()),
         "device": str(trainer.device),
         "precision": trainer.precision,
@@ -180,7 +262,7 @@ def _announce(run: Run, sources: Sources, data: Data, trainer: Trainer) -> None:
 def _run_epoch(epoch: int, trainer: Trainer, data: Data) -> Epoch:
     recipe, device, rate = trainer.recipe, trainer.device, trainer.learning_rate
     title, began = f"epoch {epoch}/{recipe.epochs}", time.perf_counter()
-    batches = data.train.training_batches(recipe.batch_size, seed_epoch(recipe.seed, epoch), device)
+    batches = epoch_batches(recipe, data, seed_epoch(recipe.seed, epoch), device)
     progress = trange(trainer.steps_per_epoch, desc=title, leave=False, disable=None)
     steps = [trainer.step(batches) for _ in progress]
     values = torch.stack([torch.stack([step[name] for step in steps]) for name in steps[0]]).cpu()
@@ -198,10 +280,14 @@ def _run_epoch(epoch: int, trainer: Trainer, data: Data) -> Epoch:
     losses = dict(zip(steps[0], values[:, finite].double().mean(1).tolist(), strict=True))
     with named("validate"):
         predictions = infer(trainer.result, data.val, recipe, device)
-    truth = [query.windows for query in data.val.queries]
-    scores = score_windows([prediction.windows for prediction in predictions], truth, recipe.protocol)
-    loss = sum(losses.values())
+    scores = PROTOCOLS[recipe.protocol].score(predictions, data.val.queries)
+    if recipe.metric not in scores:
+        raise InputError(
+            f"the validation set gives no {recipe.metric}; set metric to one of {some(scores, 14)}"
+        )
+    loss, statistics = sum(losses.values()), trainer.model.statistics()
     shown = "  ".join(f"{m} {scores[m]:.2f}" for m in dict.fromkeys(("R1@0.5", recipe.metric)) if m in scores)
+    shown += "".join(f"  {name.replace('_', ' ')} {value:g}" for name, value in statistics.items())
     log.info("%s  loss %.4f  %s  %.1f s", title, loss, shown, seconds)
     return {
         "epoch": epoch,
@@ -210,6 +296,7 @@ def _run_epoch(epoch: int, trainer: Trainer, data: Data) -> Epoch:
         "learning_rate": rate,
         "loss_scale": trainer.scaler.get_scale(),
         "seconds": round(seconds, 3),
+        **statistics,
         "val": scores,
     }
 
@@ -218,10 +305,10 @@ def _best(history: list[Epoch], metric: str) -> Epoch:
     return max(history, key=lambda epoch: epoch["val"][metric])
 
 
-def _save(run: Run, trainer: Trainer, history: list[Epoch]) -> None:
+def _save(run: Run, trainer: Trainer, history: list[Epoch], is_best: bool) -> None:
     weights, notes = trainer.result.state_dict(), {"epoch": len(history)}
     run.save("last", weights, notes)
-    if _best(history, trainer.recipe.metric) is history[-1]:
+    if is_best:
         run.save("best", weights, notes)
     write_records(run.folder / "metrics.jsonl", history)
     # Last, so that a run stopped among these writes repeats the epoch and all of them.

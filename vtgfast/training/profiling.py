@@ -14,11 +14,18 @@ from torch.profiler import ProfilerActivity
 
 from vtgfast.data.errors import InputError
 from vtgfast.data.files import PathLike
-from vtgfast.data.synthetic import write_synthetic
 from vtgfast.ops import backends
 from vtgfast.ops.ranges import named, use_ranges
 from vtgfast.training import devices
-from vtgfast.training.preparation import Data, build_trainer, given_sources, load_data, seed_epoch
+from vtgfast.training.preparation import (
+    Data,
+    build_trainer,
+    epoch_batches,
+    given_sources,
+    load_data,
+    seed_epoch,
+    synthetic_sources,
+)
 from vtgfast.training.recipe import Recipe, load_recipe
 from vtgfast.training.trainer import PHASES, Trainer
 
@@ -68,16 +75,18 @@ def profile(
     if Path(out).suffix != ".json" or Path(out).is_dir():
         raise InputError(f"--out must be a .json file, not {out}")
     device, recipe = devices.pick_device(device), load_recipe(recipe, settings)
+    if recipe.domains:
+        recipe = load_recipe(recipe, {"domain": next(iter(recipe.domains))})
     sources = given_sources(train, None, features, text, fps)
     Path(out).parent.mkdir(parents=True, exist_ok=True)
     Path(out).touch()  # the profiler would only log a path that it cannot write
     with tempfile.TemporaryDirectory() as scratch, devices.working_on(device):
         if sources is None:
-            shape = dataclasses.replace(
-                recipe.synthetic, videos=SYNTHETIC_BATCHES * recipe.batch_size * 5 // 8
-            )
-            sources = write_synthetic(Path(scratch), shape)
-        data = load_data(sources, recipe)
+            # Every token of several layers takes megabytes a video, so those get one batch.
+            batches = 1 if recipe.synthetic.layers else SYNTHETIC_BATCHES
+            shape = dataclasses.replace(recipe.synthetic, videos=max(5, batches * recipe.batch_size * 5 // 8))
+            sources = synthetic_sources(Path(scratch), dataclasses.replace(recipe, synthetic=shape))
+        data = load_data(sources, recipe, device)
         trainer = build_trainer(recipe, data, device)
         activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.type == "cuda")
         with use_ranges():
@@ -106,7 +115,7 @@ def profile(
 def _run_steps(trainer: Trainer, data: Data, steps: int) -> None:
     recipe, device = trainer.recipe, trainer.device
     rng = seed_epoch(recipe.seed, 1)
-    epochs = (data.train.training_batches(recipe.batch_size, rng, device) for _ in itertools.count())
+    epochs = (epoch_batches(recipe, data, rng, device) for _ in itertools.count())
     batches = itertools.chain.from_iterable(epochs)
     for _ in range(steps):
         with named("step"):

@@ -15,6 +15,7 @@ from torch import Tensor
 from vtgfast._version import __version__
 from vtgfast.data.errors import InputError
 from vtgfast.data.files import PathLike, field, read_records, replacing
+from vtgfast.data.text import Text
 from vtgfast.data.words import Vocabulary
 from vtgfast.training.recipe import Recipe, load_recipe
 
@@ -45,12 +46,13 @@ class Run:
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise InputError(f"{path} exists and is never overwritten; give another --out, or --resume")
 
-    def describe(self, recipe: Recipe, vocabulary: Vocabulary, manifest: Mapping[str, Any]) -> None:
+    def describe(self, recipe: Recipe, text: Text | None, manifest: Mapping[str, Any]) -> None:
         """Write everything but the weights. run.json comes last, and makes the folder a run."""
         with replacing(self.folder / "recipe.toml") as path:
             path.write_text(recipe.to_toml(), encoding="utf-8")
-        notes = {"words": vocabulary.words, "from_glove": vocabulary.from_glove}
-        self.save("vocabulary", {"vectors": torch.from_numpy(vocabulary.vectors)}, notes)
+        if isinstance(text, Vocabulary):
+            notes = {"words": text.words, "from_glove": text.from_glove}
+            self.save("vocabulary", {"vectors": torch.from_numpy(text.vectors)}, notes)
         with replacing(self.folder / "run.json") as path:
             content = {"format": FORMAT, "vtgfast": __version__, **manifest}
             path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
@@ -61,7 +63,15 @@ class Run:
             raise InputError(f"{self.folder}: not a run folder, as it has no run.json")
         manifest = read_records(path)[0][1]
         _require_format(path, manifest.get("format"))
+        if "domains" in manifest:
+            if not set(map(str, field(manifest, "domains", list, str(path)))) <= self.recipe().domains.keys():
+                raise InputError(f"{path}: 'domains' must be among those of recipe.toml")
+            return manifest
+        manifest.setdefault("text", {"kind": "words"})
+        field(manifest["text"], "kind", str, str(path))
         features = field(manifest, "features", dict, str(path))
+        features.setdefault("grid", [])
+        field(features, "grid", list, str(path))
         widths, fps = field(features, "widths", list, str(path)), features.get("fps")
         if not isinstance(fps, int | float) or not all(isinstance(width, int) for width in widths):
             raise InputError(f"{path}: 'features' must have a number as 'fps' and whole numbers as 'widths'")

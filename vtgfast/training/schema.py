@@ -21,6 +21,8 @@ def keys(options: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
         value = getattr(options, field.name)
         if dataclasses.is_dataclass(value):
             yield from keys(value, f"{prefix}{field.name}.")
+        elif isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{field.name}.")
         else:
             yield prefix + field.name, value
 

@@ -42,7 +42,9 @@ class Trainer:
     def learning_rate(self) -> float:
         """Of the next step."""
         dropped = 0 < self.recipe.drop_after <= self.steps // self.steps_per_epoch
-        return self.recipe.learning_rate * (0.1 if dropped else 1)
+        warming = self.steps < self.recipe.warmup_steps
+        share = 0.001 + 0.999 * self.steps / self.recipe.warmup_steps if warming else 1
+        return self.recipe.learning_rate * share * (0.1 if dropped else 1)
 
     def step(self, batches: Iterator[Batch]) -> dict[str, Tensor]:
         """Train on the next batch. The losses stay on the device."""

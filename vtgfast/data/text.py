@@ -1,0 +1,42 @@
+"""Where a query's token vectors come from: word vectors, a file for each query, or a text encoder."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, Protocol
+
+import numpy as np
+
+from vtgfast.data.queries import Query
+
+Kind = Literal["words", "features", "encoder"]
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_SUFFIXES = (".txt", ".vec", ".npy", ".npz", ".gz", ".zip", ".bin")
+
+
+class Sentences(Protocol):
+    def __getitem__(self, query: int, /) -> np.ndarray:
+        """[tokens, width], or [tokens, layers, width]."""
+
+
+class Text(Protocol):
+    @property
+    def width(self) -> int: ...
+
+    def sentences(self, queries: Sequence[Query], max_words: int) -> Sentences: ...
+
+
+def is_hub_name(source: str) -> bool:
+    """OWNER/NAME, where OWNER is no folder here. So a mistyped path is seldom looked up online."""
+    local = Path(source.partition("/")[0]).exists() or source.lower().endswith(_FILE_SUFFIXES)
+    return bool(_HUB_NAME.fullmatch(source)) and not local
+
+
+def kind_of(source: str | None) -> Kind:
+    """What --text names."""
+    if source is None:
+        return "words"
+    if is_hub_name(source) or Path(source, "config.json").is_file():
+        return "encoder"
+    return "features" if "::" in source or Path(source).is_dir() else "words"

@@ -1,0 +1,99 @@
+"""The recurrent adapter: one set of weights that reads an encoder's layers, from the deepest up."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vtgfast.models.mq.options import MQOptions
+from vtgfast.models.mq.temporal import TemporalLayer, position_codes
+
+# Is shown the features at a position ("image", "clip" or "moment") with their mask, and gives what goes on.
+Tap = Callable[[str, Tensor, Tensor], Tensor]
+
+
+class Adapted(NamedTuple):
+    """The lists have an entry for each layer, the deepest first."""
+
+    frames: Tensor  # [B, T, D]
+    class_tokens: list[Tensor]  # [B, T, D]
+    words: list[Tensor]  # [B, L, D]
+
+
+class Adapter(torch.nn.Module):
+    def __init__(
+        self, feature_size: int, word_size: int, layers: int, tokens: int, options: MQOptions
+    ) -> None:
+        super().__init__()
+        self.width = width = options.width
+        self.time_features = options.time_features
+        self.video_map = _map(feature_size + 2 * options.time_features, width, options.dropout)
+        self.query_map = _map(word_size, width, options.dropout)
+        self.token_pool = _TokenPool(width) if tokens > 1 else None
+        self.scale = torch.nn.Parameter(torch.zeros(layers))
+        self.gate = torch.nn.Parameter(torch.zeros(layers - 1)) if layers > 1 else None
+        self.temporal = TemporalLayer(width, options.heads, options.drop_path)
+
+    def forward(self, video: Tensor, mask: Tensor, text: Tensor, word_mask: Tensor, tap: Tap) -> Adapted:
+        """Shapes: video [B, T, layers, tokens, C]; text [B, L, layers, E]."""
+        places, state = position_codes(mask, self.width), None
+        class_tokens, sentences = [], []
+        for layer in reversed(range(len(self.scale))):
+            tokens, words = (
+                self.map_video(video[:, :, layer], mask),
+                self.query_map(text[:, :, layer].float()),
+            )
+            class_tokens.append(tokens[:, :, 0])
+            sentences.append(words)
+            if layer == 0:
+                tokens = tap("image", tokens, mask)
+            x = tokens[:, :, 0] + self.scale[layer].tanh() * self._pool(tokens, words, word_mask).float()
+            if layer == 0:
+                x = tap("clip", x, mask)
+            if state is not None and self.gate is not None:
+                x = torch.lerp(state, x, self.gate[layer].sigmoid())
+            state = self.temporal(x, places, mask, words, word_mask)
+        assert state is not None
+        return Adapted(tap("moment", state, mask), class_tokens, sentences)
+
+    def map_video(self, tokens: Tensor, mask: Tensor) -> Tensor:
+        """One layer's tokens, [B, T, tokens, C], at the model's width."""
+        tokens = tokens.float()
+        if self.time_features:
+            ends = mask.cumsum(1)
+            times = torch.stack([ends - 1, ends], 2) / mask.sum(1)[:, None, None]
+            tokens = torch.cat([tokens, times[:, :, None].expand(-1, -1, tokens.shape[2], -1)], 3)
+        return self.video_map(tokens)
+
+    def _pool(self, tokens: Tensor, words: Tensor, word_mask: Tensor) -> Tensor:
+        """The channel-wise maximum, over the words, of a word plus what it attends to in the frame."""
+        offsets = words.masked_fill(~word_mask[:, :, None], -torch.inf)
+        if self.token_pool is None:
+            return tokens[:, :, 0] + offsets.max(1, keepdim=True).values
+        return (self.token_pool(tokens, words) + offsets[:, None]).max(2).values
+
+
+class _TokenPool(torch.nn.Module):
+    """One head of attention from each word to each frame's tokens, [B, T, L, D]."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.query, self.key = torch.nn.Linear(width, width), torch.nn.Linear(width, width)
+
+    def forward(self, tokens: Tensor, words: Tensor) -> Tensor:
+        # The key's weight goes on the few words, not the many tokens. Its bias cancels in the softmax.
+        probes = self.query(words) * words.shape[2] ** -0.5 @ self.key.weight
+        return torch.einsum("bld,btpd->btlp", probes, tokens).softmax(3) @ tokens
+
+
+def _map(size: int, width: int, dropout: float) -> torch.nn.Sequential:
+    return torch.nn.Sequential(
+        torch.nn.LayerNorm(size),
+        torch.nn.Dropout(dropout),
+        torch.nn.Linear(size, width),
+        torch.nn.ReLU(),
+        torch.nn.LayerNorm(width),
+        torch.nn.Dropout(dropout),
+        torch.nn.Linear(width, width),
+    )

@@ -1,0 +1,61 @@
+"""The adapter's transformer layer: frames attend to the words, then to each other."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+# Not cuDNN's, which builds a plan for every new length.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def position_codes(mask: Tensor, width: int) -> Tensor:
+    """Sines and cosines of each frame's place in its own video, [B, T, width]."""
+    turns = 2 * math.pi * mask.cumsum(1) / (mask.sum(1, keepdim=True) + 1e-6)
+    angles = turns[:, :, None] * 10000 ** (-torch.arange(0, width, 2, device=mask.device) / width)
+    return torch.stack([angles.sin(), angles.cos()], 3).flatten(2)
+
+
+class TemporalLayer(torch.nn.Module):
+    def __init__(self, width: int, heads: int, drop_path: float) -> None:
+        super().__init__()
+        self.drop_path = drop_path
+        self.to_words, self.to_frames = _Attention(width, heads), _Attention(width, heads)
+        self.expand, self.contract = torch.nn.Linear(width, 4 * width), torch.nn.Linear(4 * width, width)
+        self.norms = torch.nn.ModuleList(torch.nn.LayerNorm(width) for _ in range(3))
+        for linear in (self.expand, self.contract):
+            torch.nn.init.kaiming_normal_(linear.weight, mode="fan_out")
+            torch.nn.init.zeros_(linear.bias)
+
+    def forward(self, x: Tensor, places: Tensor, mask: Tensor, words: Tensor, word_mask: Tensor) -> Tensor:
+        with sdpa_kernel(_KERNELS):
+            x = self._add(0, x, self.to_words(x + places, words, words, word_mask))
+            placed = x + places
+            x = self._add(1, x, self.to_frames(placed, placed, x, mask))
+        return self._add(2, x, self.contract(self.expand(x).relu()))
+
+    def _add(self, index: int, x: Tensor, branch: Tensor) -> Tensor:
+        if self.training and self.drop_path:
+            branch = branch * F.dropout(branch.new_ones(len(x), 1, 1), self.drop_path)
+        return self.norms[index](x.float() + branch)
+
+
+class _Attention(torch.nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        linears = [torch.nn.Linear(width, width) for _ in range(4)]
+        self.query, self.key, self.value, self.output = linears
+        for linear in linears:
+            torch.nn.init.xavier_uniform_(linear.weight)
+            torch.nn.init.zeros_(linear.bias)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor) -> Tensor:
+        q, k, v = (
+            x.unflatten(2, (self.heads, -1)).transpose(1, 2)
+            for x in (self.query(query), self.key(key), self.value(value))
+        )
+        mixed = F.scaled_dot_product_attention(q, k, v, key_mask[:, None, None])
+        return self.output(mixed.transpose(1, 2).flatten(2))

@@ -1,0 +1,64 @@
+import torch
+from torch import Tensor
+
+from vtgfast.ops import checks
+from vtgfast.ops.codebook_assign import codebook_assign
+from vtgfast.ops.soft_assign import soft_assign
+from vtgfast.reference.results import Assignment
+
+
+class Codebook(torch.nn.Module):
+    """`codebook_assign` and `soft_assign` with their weights: `codes` vectors, drawn from N(0, 1).
+
+    With `projector`, the codes pass through a linear layer. Unless `dynamic`, only that layer is trained.
+    With `straight_through`, the gradient of `quantized` goes to z in place of the codes.
+    """
+
+    def __init__(
+        self,
+        codes: int,
+        width: int,
+        *,
+        projector: bool = True,
+        dynamic: bool = True,
+        straight_through: bool = False,
+    ) -> None:
+        super().__init__()
+        for name, size in (("codes", codes), ("width", width)):
+            if checks.count(name, size) == 0:
+                raise ValueError(f"{name} must be at least 1")
+        self.straight_through = straight_through
+        self.codebook = torch.nn.Parameter(torch.randn(codes, width), requires_grad=dynamic)
+        self.projector = torch.nn.Linear(width, width) if projector else None
+
+    def forward(self, z: Tensor, mask: Tensor | None = None) -> Assignment:
+        found = codebook_assign(z, self.codebook, *self._projection(), mask=mask)
+        if not self.straight_through:
+            return found
+        # Exactly zero, unlike the rounding that z + (quantized - z) would leave.
+        carrier = torch.where(found.indices[..., None] >= 0, z - z.detach(), 0)
+        return found._replace(quantized=found.quantized.detach() + carrier.to(found.quantized.dtype))
+
+    def mix(self, z: Tensor, mask: Tensor | None = None, *, temperature: float = 1.0) -> Tensor:
+        """The codes weighted by their nearness to each frame, as `soft_assign` gives them."""
+        return soft_assign(z, self.codebook, *self._projection(), temperature=temperature, mask=mask)
+
+    @torch.no_grad()
+    def fit(self, points: Tensor, iterations: int = 10) -> None:
+        """Move the unprojected codes to the k-means centres of `points` [M, width].
+
+        The start is drawn with PyTorch's generator. Codes beyond the number of distinct points stay put.
+        """
+        points = checks.floats("points", points, ("M", self.codebook.shape[1])).to(self.codebook).float()
+        distinct = points.unique(dim=0)
+        centres = distinct[torch.randperm(len(distinct))[: len(self.codebook)]]
+        with torch.autocast(points.device.type, enabled=False):
+            for _ in range(checks.count("iterations", iterations) if len(centres) else 0):
+                found = codebook_assign(points[None], centres)
+                sums = torch.zeros_like(centres).index_add_(0, found.indices[0], points)
+                counts = found.counts[:, None]
+                centres = torch.where(counts > 0, sums / counts, centres)
+        self.codebook[: len(centres)] = centres
+
+    def _projection(self) -> tuple[Tensor | None, Tensor | None]:
+        return (None, None) if self.projector is None else (self.projector.weight, self.projector.bias)

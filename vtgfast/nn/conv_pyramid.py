@@ -1,0 +1,39 @@
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vtgfast.ops import checks
+from vtgfast.ops.conv_pyramid import conv_pyramid
+from vtgfast.reference.results import Pyramid
+
+
+class ConvPyramid(torch.nn.Module):
+    """`conv_pyramid` with its weights: one level for each of `strides`, which are powers of two."""
+
+    def __init__(self, width: int, strides: Sequence[int] = (1, 2, 4, 8)) -> None:
+        super().__init__()
+        if checks.count("width", width) == 0:
+            raise ValueError("width must be at least 1")
+        self.strides = tuple(checks.count("strides", stride) for stride in strides)
+        if not self.strides or any(stride.bit_count() != 1 for stride in self.strides):
+            raise ValueError(f"strides must be one or more powers of two, not {self.strides}")
+        self.levels: Any = torch.nn.ModuleList(
+            torch.nn.ModuleList(_Stage(width) for _ in range(stride.bit_length() - 1))
+            for stride in self.strides
+        )
+
+    def forward(self, x: Tensor, lengths: Tensor | None = None) -> Pyramid:
+        levels = [
+            [(stage.conv.weight, stage.conv.bias, stage.norm.weight, stage.norm.bias) for stage in level]
+            for level in self.levels
+        ]
+        return conv_pyramid(x, levels, lengths=lengths)
+
+
+class _Stage(torch.nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv = torch.nn.Conv1d(width, width, 2, stride=2)
+        self.norm = torch.nn.LayerNorm(width)

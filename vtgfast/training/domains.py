@@ -1,0 +1,47 @@
+"""A run over several domains: a folder with one run for each."""
+
+import logging
+from collections.abc import Sequence
+
+import numpy as np
+
+from vtgfast.data.errors import InputError, some
+from vtgfast.data.queries import Query, read_queries
+from vtgfast.data.sources import Sources
+from vtgfast.training.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+
+def of_domain(queries: Sequence[Query], domain: str, path: str) -> list[Query]:
+    """The queries of `domain`, or all of them if it is empty."""
+    kept = [query for query in queries if not domain or query.domain == domain]
+    if not kept:
+        found = sorted({query.domain for query in queries if query.domain})
+        have = f"it has {some(found, 12)}" if found else "its lines have no 'domain'"
+        raise InputError(f"{path}: no query is of the domain {domain!r}; {have}")
+    return kept
+
+
+def domains_to_train(recipe: Recipe, sources: Sources | None) -> list[str]:
+    """The recipe's domains that the data has."""
+    if sources is None:
+        return list(recipe.domains)
+    queries = read_queries(sources.train, labelled=False)
+    require_known(queries, list(recipe.domains), "recipe")
+    present = {query.domain for query in queries}
+    if absent := [name for name in recipe.domains if name not in present]:
+        log.warning("domains with no training query, which the mean leaves out: %s", some(absent, 12))
+    return [name for name in recipe.domains if name in present]
+
+
+def require_known(queries: Sequence[Query], domains: Sequence[str], owner: str) -> None:
+    for query in queries:
+        if query.domain not in domains:
+            found = "missing" if query.domain is None else repr(query.domain)
+            raise InputError(f"{query.where}: 'domain' is {found}, but the {owner} has {some(domains, 12)}")
+
+
+def mean_scores(rows: Sequence[dict[str, float]]) -> dict[str, float]:
+    shared = [name for name in rows[0] if all(name in row for row in rows)]
+    return {name: round(float(np.mean([row[name] for row in rows])), 2) for name in shared}

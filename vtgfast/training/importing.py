@@ -1,0 +1,111 @@
+"""From an R2-Tuning checkpoint (arXiv 2404.00801) to a run folder."""
+
+import pickle
+import re
+import warnings
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vtgfast.data.errors import InputError, some
+from vtgfast.data.files import PathLike
+from vtgfast.models.mq import MQOptions
+from vtgfast.models.mq.r2_tuning import checkpoint_key
+from vtgfast.training.recipe import Recipe, load_recipe
+from vtgfast.training.run import Run
+
+TOKENS = 50  # of CLIP ViT-B/32, which the weights do not record
+_IGNORED = ("loss.", "clip.")
+_DAMAGED = (RuntimeError, EOFError, KeyError, IndexError, ValueError, zipfile.BadZipFile)
+
+
+def import_checkpoint(
+    checkpoint: PathLike,
+    *,
+    recipe: PathLike | Recipe,
+    out: PathLike,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Make the run folder `out`, for `predict`, and say what it holds.
+
+    The recipe gives the task, the rate and the decoding. The checkpoint gives the widths and the number of
+    layers, and has no codebook.
+    """
+    resolved = load_recipe(recipe, settings)
+    if not isinstance(resolved.model, MQOptions) or resolved.model.match_size:
+        raise InputError("--recipe must be one of the paper's, such as mq-qvhighlights")
+    Run.require_free(out)
+    theirs = _read(checkpoint)
+    sizes = [
+        _length(theirs, f"adapter.{key}", checkpoint)
+        for key in ("scale", "video_map.0.weight", "query_map.0.weight")
+    ]
+    layers, feature_size, word_size = sizes[0], sizes[1] - 2 * resolved.model.time_features, sizes[2]
+    resolved = load_recipe(resolved, {"features.layers": layers, "model.codebook.codes": 0}).without_domains()
+    with torch.device("meta"):
+        ours = resolved.model.build(feature_size, word_size, (layers, TOKENS)).state_dict()
+    if "level_scales" not in ours:
+        theirs.pop("coef", None)  # highlight models store it, and never use it
+
+    keys = {name: checkpoint_key(name) for name in ours}
+    advice = "is it of the recipe's data set?"
+    if missing := sorted(set(keys.values()) - theirs.keys()):
+        raise InputError(f"{checkpoint}: it lacks {some(missing)}; {advice}")
+    if unknown := sorted(theirs.keys() - set(keys.values())):
+        raise InputError(f"{checkpoint}: the recipe's model has no place for {some(unknown)}; {advice}")
+    for name, key in keys.items():
+        if theirs[key].shape != ours[name].shape:
+            raise InputError(
+                f"{checkpoint}: {key} has shape {list(theirs[key].shape)}, not {list(ours[name].shape)}"
+            )
+        if not theirs[key].isfinite().all():
+            raise InputError(f"{checkpoint}: {key} holds NaN or infinity")
+
+    run, weights = Run.new(out, "mq"), {name: theirs[key].float() for name, key in keys.items()}
+    for name in ("best", "last"):
+        run.save(name, weights, {})
+    manifest = {
+        "features": {
+            "widths": [feature_size],
+            "fps": resolved.features.resample or 1.0,
+            "grid": [layers, TOKENS],
+        },
+        "text": {"kind": "features", "width": word_size},
+        "parameters": sum(weight.numel() for weight in weights.values()),
+        "imported": str(checkpoint),
+    }
+    run.describe(resolved, None, manifest)
+    return {"run": str(run.folder), "layers": layers, "parameters": manifest["parameters"]}
+
+
+def _read(path: PathLike) -> dict[str, Tensor]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about the pickle protocol of a file that is then refused
+            content = torch.load(path, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, *_DAMAGED) as error:
+        if found := re.search(r"GLOBAL (\S+)", str(error)):
+            raise InputError(
+                f"{path}: it holds a {found[1]}; only tensors and plain values are loaded"
+            ) from None
+        raise InputError(f"{path}: not a PyTorch checkpoint, or a damaged one") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror or error}") from None
+    state = content.get("state_dict", content) if isinstance(content, dict) else None
+    if not isinstance(state, dict):
+        raise InputError(f"{path}: expected a dict with its tensors under 'state_dict'")
+    named = ((str(key).removeprefix("module."), value) for key, value in state.items())
+    return {key: value for key, value in named if isinstance(value, Tensor) and not key.startswith(_IGNORED)}
+
+
+def _length(tensors: Mapping[str, Tensor], key: str, path: PathLike) -> int:
+    if (
+        key not in tensors
+        or tensors[key].dim() != 1
+        or len(tensors[key]) < (1 if key.endswith("scale") else 3)
+    ):
+        raise InputError(f"{path}: not an R2-Tuning checkpoint, as it has no usable {key}")
+    return len(tensors[key])
