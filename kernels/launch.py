@@ -47,7 +47,7 @@ class Kernel:
                 *arguments, *[constants[name] for name in self._names[len(arguments) :]]
             )
         else:
-            self._compiled[key] = self.jit[(programs,)](*arguments, **constants)
+            self._compiled[key] = self.jit[(programs,)](*arguments, **constants, enable_fp_fusion=True)
 
 
 def _kind(value: Any) -> Any:

@@ -59,7 +59,7 @@ def compile_op(architecture, op, inputs, options):
     compiled = {}
 
     def start(kernel, programs, arguments, constants):
-        result = kernel.jit.warmup(*arguments, grid=(programs,), **constants)
+        result = kernel.jit.warmup(*arguments, grid=(programs,), **constants, enable_fp_fusion=True)
         compiled[result.hash] = result
 
     triton.runtime.driver.set_active(
