@@ -84,3 +84,13 @@ def test_a_seeded_share_of_the_videos_is_held_out():
     assert (len(train), len(val)) == (135, 15)
     assert not {q.vid for q in train} & {q.vid for q in val}
     assert val == hold_out(queries, 0.1, seed=0)[1] != hold_out(queries, 0.1, seed=1)[1]
+
+
+def test_a_batch_has_every_window_that_its_crop_holds(tmp_path):
+    data = dataset(tmp_path, [(50, [(1, 3), (8, 12), (40, 44)])], max_frames=10)
+    for batch in draws(data, 20):
+        start = batch.frames[0, 0, 1].item()
+        held = [w for w in data.queries[0].windows if w[1] > start and w[0] < start + 10]
+        assert {*map(tuple, batch.windows[0].tolist())} == {
+            (max(a - start, 0), min(b - start, 10)) for a, b in held
+        }

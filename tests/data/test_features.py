@@ -89,3 +89,19 @@ def test_an_id_cannot_leave_the_folder(tmp_path):
     for vid in ("../a", str(tmp_path / "a")):
         with pytest.raises(InputError, match="points outside"):
             store(tmp_path / "inner", vids=[vid])
+
+
+def test_the_last_layers_are_kept_or_else_the_deepest_class_token(tmp_path):
+    tokens = np.arange(96, dtype=np.float16).reshape(4, 3, 2, 4)
+    np.save(tmp_path / "a.npy", tokens)
+    layered = store(tmp_path, layers=2)
+    assert (layered.grid, layered.widths, layered.read("a").dtype) == ((2, 2), [4], np.float16)
+    np.testing.assert_array_equal(layered.read("a"), tokens[:, 1:])
+    np.testing.assert_array_equal(store(tmp_path).read("a"), tokens[:, 2, 0])
+    halved = store(tmp_path, layers=2, resample=0.5).read("a")
+    np.testing.assert_array_equal(halved, (tokens[::2, 1:] + tokens[1::2, 1:]) / 2)
+    with pytest.raises(InputError, match=r"3 layers, but features\.layers is 4"):
+        store(tmp_path, layers=4)
+    np.save(tmp_path / "b.npy", tokens[:, 0, 0])
+    with pytest.raises(InputError, match="one vector a frame, but video a has 2 layers of 2 tokens"):
+        store(tmp_path, vids="ab", layers=2)

@@ -5,6 +5,12 @@ import dataclasses
 from vtgfast.data.synthetic import SyntheticOptions, write_synthetic
 
 MODEL = {"model.hidden_size": 8, "model.blocks": 1, "batch_size": 16}
+MQ = {"model.width": 16, "model.heads": 2, "model.codebook.codes": 8, "batch_size": 16, "warmup_steps": 0}
+
+
+def small(recipe):
+    """Settings that shrink a built-in recipe's model."""
+    return MQ if recipe.startswith("mq") else MODEL
 
 
 def small_data(folder, **shape):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import vtgfast
-from tests.training.small import MODEL, small_data
+from tests.training.small import MODEL, small, small_data
 from vtgfast.data import InputError, Query, read_queries, write_queries
 from vtgfast.metrics import evaluate, score_windows
 from vtgfast.ops import backends
@@ -15,7 +15,7 @@ from vtgfast.training.baselines import blind_baselines
 from vtgfast.training.preparation import build_trainer, given_sources, load_data
 from vtgfast.training.run import Run
 
-RECIPES = ["span", "span-charades-sta"]
+RECIPES = ["span", "span-charades-sta", "mq", "mq-charades-sta"]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -83,7 +83,12 @@ def test_kernels_and_references_give_the_same_loss_curve(data, tmp_path, monkeyp
         pytest.skip(reason)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     # Each back end draws the dropout between LSTM layers in its own way.
-    settings = MODEL | {"epochs": 5, "precision": "fp32", "model.dropout": 0.0, "learning_rate": 0.005}
+    settings = small(recipe) | {
+        "epochs": 5,
+        "precision": "fp32",
+        "model.dropout": 0.0,
+        "learning_rate": 0.005,
+    }
     curves, used = [], []
     for backend in ("cpu" if device == "cpu" else "auto", "reference"):
         with vtgfast.use_backend(backend):
@@ -91,9 +96,13 @@ def test_kernels_and_references_give_the_same_loss_curve(data, tmp_path, monkeyp
                 losses(train(recipe, out=tmp_path / backend, settings=settings, device=device, **data))
             )
         used.append(Run(tmp_path / backend).manifest()["backends"])
-    assert all(used[0][op] != used[1][op] == "reference" for op in ("word_gate", "bilstm"))
+    ops = ("codebook_assign", "conv_pyramid") if recipe.startswith("mq") else ("word_gate", "bilstm")
+    if any(used[0][op] == "reference" for op in ops) and recipe.startswith("mq") and device == "cpu":
+        pytest.skip("the CPU back end lacks this model's ops")
+    assert all(used[0][op] != used[1][op] == "reference" for op in ops)
     assert curves[0][-1] < curves[0][0] - 0.1
-    np.testing.assert_allclose(*curves, rtol=1e-4)
+    # A frame midway between two codes may go to either.
+    np.testing.assert_allclose(*curves, rtol=2e-3 if recipe.startswith("mq") else 1e-4)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -101,7 +110,14 @@ def test_kernels_and_references_give_the_same_loss_curve(data, tmp_path, monkeyp
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_mixed_precision_follows_float32_on_features_of_1e3(tmp_path, recipe, precision, device):
     data = small_data(tmp_path, scale=1e3)
-    settings = MODEL | {"epochs": 4, "learning_rate": 0.005, "model.dropout": 0.0, "model.match_dropout": 0.0}
+    settings = small(recipe) | {
+        "epochs": 4,
+        "learning_rate": 0.005,
+        "model.dropout": 0.0,
+        "model.match_dropout": 0.0,
+    }
+    if recipe.startswith("mq"):
+        settings["model.drop_path"] = 0.0  # a GPU's draws depend on the dtype
     half, full = (
         losses(train(recipe, out=tmp_path / p, settings=settings | {"precision": p}, device=device, **data))
         for p in (precision, "fp32")
@@ -112,7 +128,7 @@ def test_mixed_precision_follows_float32_on_features_of_1e3(tmp_path, recipe, pr
 
 
 def trainer_and_batches(data, device, recipe="span", **settings):
-    recipe, device = load_recipe(recipe, MODEL | settings), torch.device(device)
+    recipe, device = load_recipe(recipe, small(recipe) | settings), torch.device(device)
     loaded = load_data(given_sources(fps=None, **data), recipe)
     batches = loaded.train.training_batches(4, np.random.default_rng(0), device)
     return build_trainer(recipe, loaded, device), batches
@@ -138,7 +154,7 @@ def test_a_step_never_waits_for_the_gpu(data, recipe):
         found = trainer.step(batches)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert found["span"].isfinite()
+    assert all(loss.isfinite() for loss in found.values())
 
 
 def test_the_rate_drops_once(data, tmp_path):
@@ -152,10 +168,10 @@ def test_a_diverging_run_stops_with_a_message(data, tmp_path):
         train("span", out=tmp_path, settings=MODEL | {"learning_rate": 1e18}, **data)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16"])
-def test_a_resumed_run_ends_bit_for_bit_as_an_unbroken_one(data, tmp_path, monkeypatch, precision):
-    given = {"settings": MODEL | {"epochs": 4, "precision": precision}, "device": "cpu", **data}
-    whole = train("span", out=tmp_path / "whole", **given)
+@pytest.mark.parametrize(("recipe", "precision"), [("span", "fp32"), ("span", "fp16"), ("mq", "fp32")])
+def test_a_resumed_run_ends_bit_for_bit_as_an_unbroken_one(data, tmp_path, monkeypatch, recipe, precision):
+    given = {"settings": small(recipe) | {"epochs": 4, "precision": precision}, "device": "cpu", **data}
+    whole = train(recipe, out=tmp_path / "whole", **given)
     run_epoch = loop._run_epoch
 
     def stop_in_the_fourth(epoch, *rest):
@@ -167,7 +183,7 @@ def test_a_resumed_run_ends_bit_for_bit_as_an_unbroken_one(data, tmp_path, monke
     with monkeypatch.context() as patch:
         patch.setattr(loop, "_run_epoch", stop_in_the_fourth)
         with pytest.raises(KeyboardInterrupt):
-            train("span", out=tmp_path / "broken", **given)
+            train(recipe, out=tmp_path / "broken", **given)
     resumed = train(out=tmp_path / "broken", resume=True, device="cpu")
     assert losses(resumed) == losses(whole)
     for name in ("best", "last", "resume"):

@@ -48,8 +48,8 @@ def _by_metric(outcome: training.Outcome) -> list[list[object]]:
         f"last (epoch {len(outcome.history)})": outcome.last,
         **{_BASELINES[name]: scores for name, scores in outcome.baselines.items()},
     }
-    body = [[name, *(scores.get(metric, "-") for metric in outcome.best)] for name, scores in rows.items()]
-    table: list[list[object]] = [["", *outcome.best], *body]
+    table: list[list[object]] = [["", *outcome.best]]
+    table += [[name, *(scores.get(metric, "-") for metric in outcome.best)] for name, scores in rows.items()]
     return table if len(outcome.best) <= _WIDEST else [list(column) for column in zip(*table, strict=True)]
 
 

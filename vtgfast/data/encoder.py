@@ -1,6 +1,10 @@
 """A frozen Hugging Face text encoder, which needs the `text` extra."""
 
+import contextlib
+import importlib
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -36,7 +40,20 @@ def encode_tokens(name: str, queries: Sequence[Query], layers: int, device: torc
     return Tokens(queries, [found[query.text] for query in queries])
 
 
+def unshadow_kernels() -> None:
+    """Import the `kernels` package that transformers uses, which a checkout's kernels/ would hide."""
+    checkout, path = Path(__file__).resolve().parents[2], sys.path[:]
+    if (checkout / "csrc").is_dir():
+        sys.path[:] = [entry for entry in path if Path(entry).resolve() != checkout]
+        try:
+            with contextlib.suppress(ImportError):
+                importlib.import_module("kernels")
+        finally:
+            sys.path[:] = path
+
+
 def _load(name: str) -> tuple[Any, Any]:
+    unshadow_kernels()
     try:
         from transformers import AutoModel, AutoTokenizer
     except ImportError:

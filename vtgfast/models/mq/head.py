@@ -24,4 +24,5 @@ def _convolve(x: Tensor, conv: torch.nn.Conv1d, linked: Tensor) -> Tensor:
     """One matrix product for the three taps, which then move to the `linked` neighbours."""
     left, centre, right = F.linear(x, conv.weight.permute(2, 0, 1).flatten(0, 1)).chunk(3, 2)
     moved = F.pad(left[:, :-1] * linked, (0, 0, 1, 0)) + F.pad(right[:, 1:] * linked, (0, 0, 0, 1))
+    assert conv.bias is not None
     return centre + moved + conv.bias

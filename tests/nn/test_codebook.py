@@ -1,0 +1,62 @@
+import pytest
+import torch
+
+from vtgfast.nn import Codebook
+
+MASK = torch.tensor([[True, True, False], [True, False, False]])
+
+
+def frames():
+    torch.manual_seed(0)
+    return torch.randn(2, 3, 4).masked_fill(~MASK[:, :, None], torch.nan).requires_grad_()
+
+
+def test_frames_take_the_nearest_projected_code():
+    z, module = frames(), Codebook(9, 4)
+    codes = module.projector(module.codebook)
+    distances = torch.cdist(z[MASK], codes)
+    assert torch.equal(module(z, MASK).indices[MASK], distances.argmin(1))
+    mixed = (-distances.square() / 3).softmax(1) @ codes
+    torch.testing.assert_close(module.mix(z, MASK, temperature=3.0)[MASK], mixed)
+
+
+def test_straight_through_moves_the_gradient_from_the_codes_to_the_frames():
+    z, module = frames(), Codebook(9, 4)
+    plain = module(z, MASK).quantized
+    module.straight_through = True
+    passed = module(z, MASK).quantized
+    assert torch.equal(passed, plain)
+    passed.sum().backward()
+    assert torch.equal(z.grad, MASK[:, :, None].expand_as(z).float())
+    assert module.codebook.grad is None
+
+
+def test_a_static_codebook_trains_only_its_projector():
+    module = Codebook(9, 4, dynamic=False)
+    module(frames(), MASK).codebook_loss.backward()
+    assert module.codebook.grad is None
+    assert module.projector.weight.grad.any()
+
+
+def test_fit_ends_with_each_code_the_mean_of_its_points():
+    torch.manual_seed(0)
+    points, module = torch.randn(200, 3), Codebook(5, 3, projector=False)
+    module.fit(points, iterations=50)
+    nearest = torch.cdist(points, module.codebook).argmin(1)
+    torch.testing.assert_close(module.codebook, torch.stack([points[nearest == k].mean(0) for k in range(5)]))
+
+
+@pytest.mark.parametrize("distinct", [0, 2])
+def test_codes_beyond_the_distinct_points_stay_put(distinct):
+    module, points = Codebook(5, 3), torch.eye(3)[:distinct]
+    before = module.codebook.clone()
+    module.fit(points.repeat(4, 1))
+    assert sorted(module.codebook[:distinct].tolist()) == sorted(points.tolist())
+    assert torch.equal(module.codebook[distinct:], before[distinct:])
+
+
+def test_wrong_sizes_are_named():
+    with pytest.raises(ValueError, match="codes must be at least 1"):
+        Codebook(0, 4)
+    with pytest.raises(ValueError, match=r"points must have shape \[M, 4\]"):
+        Codebook(2, 4).fit(torch.ones(3, 5))
