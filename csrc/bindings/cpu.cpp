@@ -1,7 +1,9 @@
 // Each function checks every tensor against the sizes it will index with, then runs without the GIL.
 #include "bindings/cpu.h"
 
+#include <numeric>
 #include <string>
+#include <vector>
 
 #include "bindings/tensor.h"
 #include "cpu/dispatch.h"
@@ -27,6 +29,26 @@ Element* data_or_null(const char* name, py::handle capsule, Shape shape, Dtype d
 
 const uint8_t* mask_or_null(const char* name, py::handle capsule, Shape shape) {
   return data_or_null<uint8_t>(name, capsule, shape, Dtype::kBool);
+}
+
+void require_between(const char* name, const int64_t* values, int64_t count, int64_t low, int64_t high) {
+  for (int64_t at = 0; at < count; ++at) {
+    if (values[at] < low || values[at] > high) {
+      throw py::value_error(std::string(name) + " must lie between " + std::to_string(low) + " and " +
+                            std::to_string(high) + ", but one is " + std::to_string(values[at]));
+    }
+  }
+}
+
+const int64_t* lengths_or_null(py::handle capsule, int64_t batch, int64_t frame_count) {
+  const int64_t* lengths = data_or_null<int64_t>("lengths", capsule, {batch}, Dtype::kInt64);
+  if (lengths) require_between("lengths", lengths, batch, 0, frame_count);
+  return lengths;
+}
+
+// Codes and windows are numbered in 32-bit lanes.
+void require_numberable(const char* name, int64_t count) {
+  if (count >> 30) throw py::value_error(std::string(name) + " must have fewer than 2^30 rows");
 }
 
 // Groups come as tuples, which no other thread can change while a kernel reads their capsules.
@@ -116,13 +138,7 @@ cpu::BiLstm unpack_bilstm(const py::tuple& inputs, const py::tuple& saved, bool 
   cpu::BiLstm op{};
   op.batch = x.size(0), op.frame_count = x.size(1), op.width = x.size(2), op.hidden = w_hh.size(1);
   op.x = x.data<float>();
-  op.lengths = data_or_null<int64_t>("lengths", inputs[1], {op.batch}, Dtype::kInt64);
-  for (int64_t sample = 0; op.lengths && sample < op.batch; ++sample) {
-    if (op.lengths[sample] < 0 || op.lengths[sample] > op.frame_count) {
-      throw py::value_error("lengths must lie between 0 and " + std::to_string(op.frame_count) +
-                            ", but one is " + std::to_string(op.lengths[sample]));
-    }
-  }
+  op.lengths = lengths_or_null(inputs[1], op.batch, op.frame_count);
   for (size_t direction = 0; direction < 2; ++direction) {
     const size_t first = 2 + 4 * direction;
     op.w_ih[direction] = data("w_ih", inputs[first], {4 * op.hidden, op.width});
@@ -203,6 +219,145 @@ void span_topk(const py::tuple& inputs, const py::tuple& outputs, py::handle max
   run(threads, [&](const cpu::Kernels& kernels) { kernels.span_topk(search, k, threshold, spans, threads); });
 }
 
+void temporal_nms(const py::tuple& inputs, const py::tuple& outputs, float iou, bool linear, int threads) {
+  require_count("inputs", inputs, 3);
+  require_count("outputs", outputs, 2);
+  const Tensor windows = floats("windows", inputs[0], {kAny, kAny, 2});
+  const int64_t batch = windows.size(0), count = windows.size(1);
+  require_elements("windows", windows);
+  require_numberable("windows", count);
+  const cpu::Suppression op{batch,
+                            count,
+                            windows.data<float>(),
+                            data("scores", inputs[1], {batch, count}),
+                            mask_or_null("mask", inputs[2], {batch, count}),
+                            iou,
+                            linear};
+  int64_t* order = data<int64_t>("order", outputs[0], {batch, count}, Dtype::kInt64);
+  float* scores = data("final_scores", outputs[1], {batch, count});
+  run(threads, [&](const cpu::Kernels& kernels) { kernels.temporal_nms(op, order, scores, threads); });
+}
+
+// Nothing is saved at inference. Otherwise the codes come first.
+cpu::Codebook unpack_codebook(const py::tuple& inputs, const py::tuple& saved, size_t saved_count) {
+  require_count("saved", saved, saved_count);
+  require_count("inputs", inputs, 5);
+  const Tensor z = floats("z", inputs[0], {kAny, kAny, kAny});
+  const int64_t batch = z.size(0), frame_count = z.size(1), width = z.size(2);
+  const Tensor codebook = floats("codebook", inputs[1], {kAny, inputs[2].is_none() ? width : kAny});
+  const int64_t code_count = codebook.size(0), code_width = codebook.size(1);
+  require_elements("z", z);
+  require_elements("codebook", codebook);
+  require_numberable("codebook", code_count);
+  return {batch,
+          frame_count,
+          width,
+          code_count,
+          code_width,
+          z.data<float>(),
+          codebook.data<float>(),
+          data_or_null("weight", inputs[2], {width, code_width}),
+          data_or_null("bias", inputs[3], {width}),
+          mask_or_null("mask", inputs[4], {batch, frame_count}),
+          saved_count ? data("codes", saved[0], {code_count, width}) : nullptr};
+}
+
+cpu::CodebookGradients unpack_gradients(const cpu::Codebook& op, const py::tuple& grads) {
+  require_count("grads", grads, 4);
+  return {data_or_null("grad_z", grads[0], {op.batch, op.frame_count, op.width}),
+          data_or_null("grad_codebook", grads[1], {op.code_count, op.code_width}),
+          data_or_null("grad_weight", grads[2], {op.width, op.code_width}),
+          data_or_null("grad_bias", grads[3], {op.width})};
+}
+
+void codebook_assign_forward(const py::tuple& inputs, const py::tuple& outputs, const py::tuple& saved,
+                             int threads) {
+  require_count("outputs", outputs, 5);
+  const cpu::Codebook op = unpack_codebook(inputs, saved, saved.empty() ? 0 : 1);
+  const cpu::Assignment out{data<int64_t>("indices", outputs[0], {op.batch, op.frame_count}, Dtype::kInt64),
+                            data("quantized", outputs[1], {op.batch, op.frame_count, op.width}),
+                            data("codebook_loss", outputs[2], {}), data("commitment_loss", outputs[3], {}),
+                            data<int64_t>("counts", outputs[4], {op.code_count}, Dtype::kInt64)};
+  run(threads, [&](const cpu::Kernels& kernels) { kernels.codebook_assign_forward(op, out, threads); });
+}
+
+void codebook_assign_backward(const py::tuple& inputs, const py::tuple& saved, const py::tuple& upstream,
+                              const py::tuple& grads, int threads) {
+  const cpu::Codebook op = unpack_codebook(inputs, saved, 2);
+  require_count("upstream", upstream, 3);
+  const int64_t* indices = data<int64_t>("indices", saved[1], {op.batch, op.frame_count}, Dtype::kInt64);
+  require_between("indices", indices, op.batch * op.frame_count, -1, op.code_count - 1);
+  const cpu::AssignmentGradients given{
+      data_or_null("grad_quantized", upstream[0], {op.batch, op.frame_count, op.width}),
+      data_or_null("grad_codebook_loss", upstream[1], {}),
+      data_or_null("grad_commitment_loss", upstream[2], {})};
+  const cpu::CodebookGradients targets = unpack_gradients(op, grads);
+  run(threads, [&](const cpu::Kernels& kernels) {
+    kernels.codebook_assign_backward(op, indices, given, targets, threads);
+  });
+}
+
+// Four tensors a stage, from `first` on. `fetch` is `data` or `data_or_null`.
+template <typename Float>
+std::vector<cpu::Stage<Float>> unpack_stages(const py::tuple& group, size_t first, int64_t width,
+                                             decltype(&data<float>) fetch) {
+  std::vector<cpu::Stage<Float>> stages;
+  for (size_t at = first; at < group.size(); at += 4) {
+    stages.push_back({fetch("conv_weight", group[at], {width, width, 2}, Dtype::kFloat32),
+                      fetch("conv_bias", group[at + 1], {width}, Dtype::kFloat32),
+                      fetch("norm_weight", group[at + 2], {width}, Dtype::kFloat32),
+                      fetch("norm_bias", group[at + 3], {width}, Dtype::kFloat32)});
+  }
+  return stages;
+}
+
+cpu::ConvPyramid unpack_pyramid(const py::tuple& inputs, const py::tuple& saved, const py::tuple& depths,
+                                bool training) {
+  constexpr int64_t kDeepest = 62;
+  cpu::ConvPyramid op{};
+  for (const py::handle depth : depths) op.depths.push_back(depth.cast<int64_t>());
+  require_between("depths", op.depths.data(), op.depths.size(), 0, kDeepest);
+  require_count("inputs", inputs, 2 + 4 * std::accumulate(op.depths.begin(), op.depths.end(), size_t{0}));
+  require_count("saved", saved, training ? 2 : 0);
+  const Tensor x = floats("x", inputs[0], {kAny, kAny, kAny});
+  require_elements("x", x);
+  op.batch = x.size(0), op.frame_count = x.size(1), op.width = x.size(2), op.x = x.data<float>();
+  op.lengths = lengths_or_null(inputs[1], op.batch, op.frame_count);
+  op.stages = unpack_stages<const float>(inputs, 2, op.width, data<float>);
+  for (const int64_t depth : op.depths) {
+    const int64_t size = op.frame_count >> depth;
+    op.positions += size, op.saved_positions += (size << depth) - size;
+  }
+  if (training) {
+    op.normalized = data("normalized", saved[0], {op.batch, op.saved_positions, op.width});
+    op.scales = data("scales", saved[1], {op.batch, op.saved_positions});
+  }
+  return op;
+}
+
+void conv_pyramid_forward(const py::tuple& inputs, const py::tuple& outputs, const py::tuple& saved,
+                          const py::tuple& depths, int threads) {
+  const cpu::ConvPyramid op = unpack_pyramid(inputs, saved, depths, !saved.empty());
+  require_count("outputs", outputs, 2);
+  float* features = data("features", outputs[0], {op.batch, op.positions, op.width});
+  uint8_t* mask = data<uint8_t>("mask", outputs[1], {op.batch, op.positions}, Dtype::kBool);
+  run(threads,
+      [&](const cpu::Kernels& kernels) { kernels.conv_pyramid_forward(op, features, mask, threads); });
+}
+
+void conv_pyramid_backward(const py::tuple& inputs, const py::tuple& saved, const py::tuple& upstream,
+                           const py::tuple& grads, const py::tuple& depths, int threads) {
+  const cpu::ConvPyramid op = unpack_pyramid(inputs, saved, depths, true);
+  require_count("upstream", upstream, 1);
+  require_count("grads", grads, inputs.size());
+  const float* given = data("grad_features", upstream[0], {op.batch, op.positions, op.width});
+  float* grad_x = data_or_null("grad_x", grads[0], {op.batch, op.frame_count, op.width});
+  const auto stages = unpack_stages<float>(grads, 2, op.width, data_or_null<float>);
+  run(threads, [&](const cpu::Kernels& kernels) {
+    kernels.conv_pyramid_backward(op, given, grad_x, stages.data(), threads);
+  });
+}
+
 void gemm(py::handle a, py::handle b, py::handle bias, py::handle out, bool a_transposed, bool b_transposed,
           bool accumulate, int threads) {
   const Tensor left = floats("a", a, {kAny, kAny});
@@ -257,6 +412,11 @@ void bind_cpu(py::module_ module) {
   module.def("bilstm_backward", bilstm_backward);
   module.def("span_argmax", span_argmax);
   module.def("span_topk", span_topk);
+  module.def("temporal_nms", temporal_nms);
+  module.def("codebook_assign_forward", codebook_assign_forward);
+  module.def("codebook_assign_backward", codebook_assign_backward);
+  module.def("conv_pyramid_forward", conv_pyramid_forward);
+  module.def("conv_pyramid_backward", conv_pyramid_backward);
 
   module.def("gemm", gemm);
   module.def("exp", apply_math<cpu::MathFunction::kExp>);

@@ -14,7 +14,8 @@ constexpr int64_t kBlockDepth = 256;
 // A transposed a is packed this many tiles at a time, which is three whole cache lines of each row.
 constexpr int kStripTiles = 8;
 constexpr int kStripRows = kStripTiles * kTileRows;
-constexpr int kLineFloats = 16;
+// Tiles of this many rows or more sum along the depth in the same order.
+constexpr int kFewestUnsplitRows = 8 / kTileVectors;
 
 struct SeparateRows {
   const float* rows[kTileRows];
@@ -77,9 +78,10 @@ VTGFAST_INLINE void run_microkernel(const Left& a, int rows, const float* panel,
   return microkernel<1>(a, panel, depth, tile);
 }
 
+// The last row fills the places left over.
 VTGFAST_INLINE SeparateRows separate(ConstRows a, int rows) {
   SeparateRows found{};
-  for (int r = 0; r < rows; ++r) found.rows[r] = a[r];
+  for (int r = 0; r < kTileRows; ++r) found.rows[r] = a[std::min(r, rows - 1)];
   return found;
 }
 
@@ -160,12 +162,13 @@ VTGFAST_INLINE void sweep(const Left& a, int rows, const Panels& b, const Destin
   float* targets[kTileRows];
   for (int r = 0; r < rows; ++r) targets[r] = out.rows[r];
   const float* const bias = out.bias;
+  const int height = std::is_same_v<Left, SeparateRows> ? std::max(rows, kFewestUnsplitRows) : rows;
   Tile tile;
   for (int64_t panel = 0, column = 0; column < b.columns; ++panel, column += kPanelWidth) {
     for (int r = 0; r < rows; ++r) {
       for (int i = 0; i < kPanelWidth; i += kLineFloats) __builtin_prefetch(targets[r] + column + i, 1);
     }
-    run_microkernel(a, rows, b[panel], b.depth, tile);
+    run_microkernel(a, height, b[panel], b.depth, tile);
     if (out.accumulate) {
       finish_tile(tile, 0, rows, column, b.columns,
                   [&](int64_t r, int64_t at, Vec sums, int lanes) { add_to(targets[r] + at, sums, lanes); });
@@ -195,9 +198,6 @@ void multiply_block(Operand a, int64_t rows, const Panels& b, const Destination&
     }
   }
 }
-
-// What packing a weight costs, in rows of a multiplied by it.
-constexpr int64_t kPackingInRows = 3 * kLanes;
 
 // A few rows times a large transposed b would spend most of their time packing b. In (b^T a^T)^T, b is read
 // where it lies and a is packed instead, at the price of writing the results one by one.
@@ -262,6 +262,14 @@ void multiply_tile(ConstRows a, int rows, const float* panel, int64_t depth, Til
   run_microkernel(separate(a, rows), rows, panel, depth, tile);
 }
 
+void multiply_into(ConstRows a, int64_t rows, const Panels& b, const Destination& out) {
+  const int64_t step = std::max<int64_t>(1, kBlockFloats / 2 / (b.depth * kPanelWidth)) * kPanelWidth;
+  for (int64_t first = 0; first < b.columns; first += step) {
+    multiply_block(plain(a), rows, b.slice({first, std::min(first + step, b.columns)}),
+                   {out.rows.from(0, first), out.accumulate, out.bias ? out.bias + first : nullptr});
+  }
+}
+
 void gemm(Extent extent, Operand a, Operand b, Destination out, int threads) {
   if (extent.rows == 0 || extent.columns == 0) return;
   // One block even at depth 0, which writes the bias or zeros.
@@ -298,6 +306,12 @@ void add_column_sums(ConstRows source, int64_t rows, int64_t columns, float* sum
       add_to(sums + column, total, lanes);
     });
   }
+}
+
+void write_column_sums(ConstRows source, int64_t rows, int64_t columns, float* sums) {
+  if (!sums) return;
+  std::fill_n(sums, columns, 0.0f);
+  add_column_sums(source, rows, columns, sums);
 }
 
 }  // namespace vtgfast::cpu::VTGFAST_TARGET

@@ -15,6 +15,8 @@ namespace vtgfast::cpu::VTGFAST_TARGET {
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
 constexpr int kPanelWidth = kTileVectors * kLanes;
+// What packing a matrix costs, in rows multiplied by it.
+constexpr int64_t kPackingInRows = 3 * kLanes;
 
 // Rows of floats, evenly spaced or picked by an index. Picking is how padding is skipped with no copy.
 template <typename Float>
@@ -105,6 +107,22 @@ VTGFAST_INLINE void multiply(ConstRows a, int64_t rows, const Panels& b, const E
   }
 }
 
+// Rows cut into tasks that stay in cache while a packed matrix goes by, the same number for every thread.
+// There is always at least one, and any may be empty.
+struct Chunks {
+  static constexpr int64_t kMostRows = 16 * kTileRows;
+  int64_t rows;
+  int threads;
+  int64_t count;
+
+  Chunks(int64_t row_count, int64_t multiply_adds_per_row, int most_threads)
+      : rows(row_count),
+        threads(threads_for(rows * multiply_adds_per_row, most_threads)),
+        count(round_up(std::max<int64_t>(1, divide_up(rows, kMostRows)), threads)) {}
+
+  Range operator[](int64_t task) const { return share(rows, count, task, kTileRows); }
+};
+
 struct Extent {
   int64_t rows, columns, depth;
 };
@@ -117,10 +135,15 @@ struct Destination {
 inline Destination write_into(Rows rows, const float* bias = nullptr) { return {rows, false, bias}; }
 inline Destination add_into(Rows rows) { return {rows, true, nullptr}; }
 
-// a [rows, depth] times b [depth, columns]. Any extent may be 0.
+// A few rows times a packed matrix of some depth, on this thread.
+void multiply_into(ConstRows a, int64_t rows, const Panels& b, const Destination& out);
+
+// a [rows, depth] times b [depth, columns]. Any extent may be 0. Equal rows of a plain a give equal bits.
 void gemm(Extent extent, Operand a, Operand b, Destination out, int threads);
 
 // sums[column] += the sum of that column over `rows` rows.
 void add_column_sums(ConstRows source, int64_t rows, int64_t columns, float* sums);
+// The same from 0. Does nothing if `sums` is null.
+void write_column_sums(ConstRows source, int64_t rows, int64_t columns, float* sums);
 
 }  // namespace vtgfast::cpu::VTGFAST_TARGET

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace vtgfast::cpu {
 
@@ -74,6 +75,66 @@ struct Spans {
   float* score;
 };
 
+struct Suppression {
+  int64_t batch, count;  // B, and M, which is under 2^30
+  const float* windows;  // [B, M, 2]
+  const float* scores;   // [B, M]
+  const uint8_t* mask;   // [B, M], or null
+  float iou;
+  bool linear;
+};
+
+// The inputs of codebook_assign and soft_assign.
+struct Codebook {
+  int64_t batch, frame_count, width, code_count, code_width;  // B, T, D, K (under 2^30), C
+  const float* z;                                             // [B, T, D]
+  const float* codebook;                                      // [K, C]
+  const float* weight;                                        // [D, C], or null if C is D
+  const float* bias;                                          // [D], or null
+  const uint8_t* mask;                                        // [B, T], or null
+
+  // Written by the forward pass for the backward one. Null at inference.
+  float* codes;  // [K, D]
+};
+
+// Each has the shape of its input, or is null if not wanted.
+struct CodebookGradients {
+  float *z, *codebook, *weight, *bias;
+};
+
+struct Assignment {
+  int64_t* indices;  // [B, T]
+  float* quantized;  // [B, T, D]
+  float *codebook_loss, *commitment_loss;
+  int64_t* counts;  // [K]
+};
+
+// Any may be null.
+struct AssignmentGradients {
+  const float *quantized, *codebook_loss, *commitment_loss;
+};
+
+// A pyramid stage's parameters; or their gradients, of which any may be null.
+template <typename Float>
+struct Stage {
+  Float* conv_weight;                          // [D, D, 2]
+  Float *conv_bias, *norm_weight, *norm_bias;  // [D]
+};
+
+struct ConvPyramid {
+  int64_t batch, frame_count, width;       // B, T, D
+  int64_t positions;                       // P: the levels' sizes together
+  int64_t saved_positions;                 // S: each level's size times 2^depth - 1, together
+  const float* x;                          // [B, T, D]
+  const int64_t* lengths;                  // [B], each in [0, T]; or null
+  std::vector<int64_t> depths;             // each level's number of stages
+  std::vector<Stage<const float>> stages;  // level by level
+
+  // Written by the forward pass for the backward one, stage by stage. Both null at inference.
+  float* normalized;  // [B S, D]: LayerNorm's result before its weight and bias
+  float* scales;      // [B S]: 1 / deviation
+};
+
 // out [rows, columns] = a b + bias, or out += a b. A transposed operand is stored with its axes swapped.
 struct DenseProduct {
   int64_t rows, columns, depth;
@@ -93,6 +154,17 @@ struct Kernels {
   void (*span_argmax)(const SpanSearch&, const Spans&, int threads);
   // A span is dropped at an IoU of `nms_iou` or more, so anything above 1 drops none.
   void (*span_topk)(const SpanSearch&, int64_t k, float nms_iou, const Spans&, int threads);
+  // `order` and `scores` are [B, M].
+  void (*temporal_nms)(const Suppression&, int64_t* order, float* scores, int threads);
+  void (*codebook_assign_forward)(const Codebook&, const Assignment&, int threads);
+  // `indices` are the forward pass's, each in [-1, K).
+  void (*codebook_assign_backward)(const Codebook&, const int64_t* indices,
+                                   const AssignmentGradients& upstream, const CodebookGradients&,
+                                   int threads);
+  // `features` and `upstream` are [B, P, D], and `mask` is [B, P]. `grad_x` may be null.
+  void (*conv_pyramid_forward)(const ConvPyramid&, float* features, uint8_t* mask, int threads);
+  void (*conv_pyramid_backward)(const ConvPyramid&, const float* upstream, float* grad_x,
+                                const Stage<float>* grad_stages, int threads);
 
   // The shared parts by themselves, for tests and benchmarks.
   void (*dense_product)(const DenseProduct&, int threads);

@@ -16,6 +16,8 @@
 namespace vtgfast::cpu::VTGFAST_TARGET {
 
 constexpr int kLanes = VTGFAST_LANES;
+constexpr int kLineFloats = 16;  // in a cache line
+constexpr int32_t kLargestInt = std::numeric_limits<int32_t>::max();
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 using Vec = float __attribute__((vector_size(kLanes * sizeof(float))));
@@ -28,12 +30,19 @@ VTGFAST_INLINE Vec broadcast(float x) { return x - Vec{}; }
 
 // Not memcpy: a store through that may change any object, so every pointer would be read again after it.
 typedef Vec UnalignedVec __attribute__((aligned(sizeof(float))));
+typedef Ints UnalignedInts __attribute__((aligned(sizeof(float))));
 typedef Quad UnalignedQuad __attribute__((aligned(sizeof(float))));
 
 VTGFAST_INLINE Vec load(const float* source) { return *reinterpret_cast<const UnalignedVec*>(source); }
+VTGFAST_INLINE Ints load(const int32_t* source) { return *reinterpret_cast<const UnalignedInts*>(source); }
 VTGFAST_INLINE void store(float* target, Vec x) { *reinterpret_cast<UnalignedVec*>(target) = x; }
 VTGFAST_INLINE Quad load_quad(const float* source) { return *reinterpret_cast<const UnalignedQuad*>(source); }
 VTGFAST_INLINE void store_quad(float* target, Quad x) { *reinterpret_cast<UnalignedQuad*>(target) = x; }
+
+VTGFAST_INLINE Ints lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(kNumbers);
+}
 
 // These two touch only the first `lanes` elements; the others load as 0.
 VTGFAST_INLINE Vec load(const float* source, int lanes) {
@@ -116,6 +125,15 @@ VTGFAST_INLINE float sum_of(Vec x) {
 
 VTGFAST_INLINE float largest_of(Vec x) {
   return reduce(x, [](Quad a, Quad b) { return larger(a, b); });
+}
+
+VTGFAST_INLINE int32_t least_of(Ints x) {
+  using Four = int32_t __attribute__((vector_size(sizeof(Quad))));
+  // The integers travel as floats, but only through shuffles.
+  const float least = reduce(reinterpret_cast<Vec>(x), [](Quad a, Quad b) {
+    return reinterpret_cast<Quad>(smaller(reinterpret_cast<Four>(a), reinterpret_cast<Four>(b)));
+  });
+  return reinterpret_cast<Four>(Quad{least})[0];
 }
 
 VTGFAST_INLINE bool any_of(Ints flags) {

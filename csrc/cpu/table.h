@@ -13,6 +13,13 @@ void bilstm_backward(const BiLstm& op, const BiLstmResults<const float>& upstrea
                      const BiLstmGradients& grads, int threads);
 void span_argmax(const SpanSearch& search, const Spans& spans, int threads);
 void span_topk(const SpanSearch& search, int64_t k, float nms_iou, const Spans& spans, int threads);
+void temporal_nms(const Suppression& op, int64_t* order, float* scores, int threads);
+void codebook_assign_forward(const Codebook& op, const Assignment& out, int threads);
+void codebook_assign_backward(const Codebook& op, const int64_t* indices, const AssignmentGradients& upstream,
+                              const CodebookGradients& grads, int threads);
+void conv_pyramid_forward(const ConvPyramid& op, float* features, uint8_t* mask, int threads);
+void conv_pyramid_backward(const ConvPyramid& op, const float* upstream, float* grad_x,
+                           const Stage<float>* grad_stages, int threads);
 void dense_product(const DenseProduct& product, int threads);
 void apply_math(MathFunction function, const float* x, float* y, int64_t count);
 double multiply_add_burst(int64_t rounds, int threads);

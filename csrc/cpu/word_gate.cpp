@@ -314,12 +314,6 @@ void differentiate_frames(const WordGate& op, const Plan& plan, int64_t task, co
   }
 }
 
-void write_column_sums(ConstRows source, int64_t rows, int64_t columns, float* sums) {
-  if (!sums) return;
-  std::fill_n(sums, columns, 0.0f);
-  add_column_sums(source, rows, columns, sums);
-}
-
 }  // namespace
 
 void word_gate_forward(const WordGate& op, float* output, int threads) {

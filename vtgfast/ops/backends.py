@@ -20,10 +20,10 @@ OFFERED: dict[str, dict[str, tuple[str, ...]]] = {
     "bilstm": {"cpu": ("cpu",), "cuda": ("cudnn",)},
     "span_argmax": {"cpu": ("cpu",), "cuda": ("triton", "cuda")},
     "span_topk": {"cpu": ("cpu",), "cuda": ("triton",)},
-    "temporal_nms": {"cuda": ("triton",)},
-    "codebook_assign": {"cuda": ("triton", "cuda")},
+    "temporal_nms": {"cpu": ("cpu",), "cuda": ("triton",)},
+    "codebook_assign": {"cpu": ("cpu",), "cuda": ("triton", "cuda")},
     "soft_assign": {"cuda": ("triton", "cuda")},
-    "conv_pyramid": {"cuda": ("triton", "cuda")},
+    "conv_pyramid": {"cpu": ("cpu",), "cuda": ("triton", "cuda")},
 }
 
 # On a GPU these add with atomics, so their last bits vary from run to run.

@@ -21,14 +21,14 @@ def float32_like(x: Tensor) -> Tensor:
     return torch.empty_like(x, dtype=torch.float32)
 
 
-def staging(outputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Where a kernel writes `outputs`, which share a dtype: in themselves, if that is float32."""
-    return [float32_like(x) for x in outputs] if outputs[0].dtype in _HALVES else outputs
+def staging(outputs: Sequence[Tensor]) -> list[Tensor]:
+    """Where a kernel writes `outputs`: in themselves, unless they are of half precision."""
+    return [float32_like(x) if x.dtype in _HALVES else x for x in outputs]
 
 
 def deliver(staged: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-    if staged is not outputs:
-        for source, target in zip(staged, outputs, strict=True):
+    for source, target in zip(staged, outputs, strict=True):
+        if source is not target:
             target.copy_(source)
 
 

@@ -1,0 +1,182 @@
+// A chunk of frames meets one panel of codes at a time, and each lane keeps the nearest code that it has
+// seen.
+#include <cmath>
+#include <numeric>
+#include <vector>
+
+#include "cpu/codes.h"
+#include "cpu/real_rows.h"
+#include "cpu/row_math.h"
+#include "cpu/table.h"
+
+namespace vtgfast::cpu::VTGFAST_TARGET {
+namespace {
+
+// One frame's search.
+struct Leaders {
+  Vec nearness;
+  Ints first_code;  // of the vector in which each lane found it
+
+  int64_t winner() const {
+    const Ints codes = nearness == largest_of(nearness) ? first_code + lane_numbers() : Ints{} + kLargestInt;
+    return least_of(codes);
+  }
+};
+
+void search(ConstRows frames, int64_t count, const PackedCodes& codes, Leaders* leaders) {
+  std::fill_n(leaders, count, Leaders{broadcast(-kInfinity), Ints{}});
+  const Panels& panels = codes.panels();
+  Tile tile;
+  for (int64_t panel = 0; panel < panels.count(); ++panel) {
+    const int32_t first = static_cast<int32_t>(panel * kPanelWidth);
+    const float* half_norms = codes.half_norms() + first;
+    for (int64_t row = 0; row < count; row += kTileRows) {
+      const int height = static_cast<int>(std::min<int64_t>(kTileRows, count - row));
+      multiply_tile(frames.from(row), height, panels[panel], panels.depth, tile);
+      for (int r = 0; r < height; ++r) {
+        Leaders own = leaders[row + r];
+#pragma GCC unroll 4
+        for (int v = 0; v < kTileVectors; ++v) {
+          const Vec nearness = tile.sums[r][v] - load(half_norms + v * kLanes);
+          own.first_code = nearness > own.nearness ? Ints{} + (first + v * kLanes) : own.first_code;
+          own.nearness = larger(nearness, own.nearness);
+        }
+        leaders[row + r] = own;
+      }
+    }
+  }
+}
+
+// Copies `code`, and returns its squared distance to `frame`.
+VTGFAST_INLINE float gather(const float* code, const float* frame, int64_t width, float* quantized) {
+  return sum_over(width, [=](int64_t d, int lanes) {
+    const Vec value = load(code + d, lanes), difference = value - load(frame + d, lanes);
+    store(quantized + d, value, lanes);
+    return difference * difference;
+  });
+}
+
+// The real frames, sorted by code and cut into runs. Each run is summed by one thread, so nothing collides,
+// and a popular code is still shared out.
+struct Runs {
+  static constexpr int64_t kLongest = 64;
+  struct Run {
+    Range places;  // in `frames`
+    int64_t slot;  // its code's place in `used`
+    int64_t sum;   // the row that takes its sum: `slot` for a code's first run, else one past all the slots
+  };
+  std::vector<int64_t> frames, used;
+  std::vector<Run> runs;
+
+  Runs(const int64_t* indices, int64_t positions, int64_t code_count) {
+    std::vector<int64_t> next(code_count + 1);
+    for (int64_t at = 0; at < positions; ++at) {
+      if (indices[at] >= 0) ++next[indices[at] + 1];
+    }
+    int64_t spare = std::count_if(next.begin(), next.end(), [](int64_t count) { return count > 0; });
+    std::partial_sum(next.begin(), next.end(), next.begin());
+    for (int64_t code = 0; code < code_count; ++code) {
+      const int64_t slot = used.size(), begin = next[code], end = next[code + 1];
+      if (begin < end) used.push_back(code);
+      for (int64_t first = begin; first < end; first += kLongest) {
+        runs.push_back({{first, std::min(first + kLongest, end)}, slot, first == begin ? slot : spare++});
+      }
+    }
+    frames.resize(next.back());
+    for (int64_t at = 0; at < positions; ++at) {
+      if (indices[at] >= 0) frames[next[indices[at]]++] = at;
+    }
+  }
+};
+
+}  // namespace
+
+void codebook_assign_forward(const Codebook& op, const Assignment& out, int threads) {
+  const int64_t width = op.width, positions = op.batch * op.frame_count;
+  const RealRows real(op.mask, op.batch, op.frame_count);
+  prefer_huge_pages(out.quantized, positions * width);
+  const Scratch unsaved(op.codes ? 0 : op.code_count * width);
+  const Rows codes{op.codes ? op.codes : unsaved.data(), width};
+  project_codes(op, codes.data, threads);
+  const PackedCodes packed(op, codes.data, threads);
+  // A NaN code wins, as it does an argmin, so that the losses show it.
+  const float* norms = packed.half_norms();
+  const int64_t broken =
+      std::find_if(norms, norms + op.code_count, [](float x) { return std::isnan(x); }) - norms;
+
+  std::fill_n(out.indices, positions, -1);
+  const Chunks chunks(real.count(), op.code_count * width, threads);
+  std::vector<double> errors(chunks.count);
+  parallel_for(chunks.threads, chunks.count, [&](int64_t task) {
+    const Range own = chunks[task], samples = share(op.batch, chunks.count, task);
+    const ConstRows frames = real.pick(op.z, width).from(own.begin);
+    Leaders leaders[Chunks::kMostRows];
+    search(frames, own.size(), packed, leaders);
+    double error = 0;
+    for (int64_t row = 0; row < own.size(); ++row) {
+      const int64_t code = broken < op.code_count ? broken : leaders[row].winner(), at = frames.index[row];
+      out.indices[at] = code;
+      error += gather(codes[code], frames[row], width, out.quantized + at * width);
+    }
+    errors[task] = error;
+    for (int64_t sample = samples.begin; sample < samples.end; ++sample) {
+      real.zero_padding(sample, out.quantized, width);
+    }
+  });
+
+  const double error = std::accumulate(errors.begin(), errors.end(), 0.0);
+  *out.codebook_loss = *out.commitment_loss = error / std::max<int64_t>(1, real.count() * width);
+  std::fill_n(out.counts, op.code_count, 0);
+  for (int64_t at = 0; at < positions; ++at) {
+    if (out.indices[at] >= 0) ++out.counts[out.indices[at]];
+  }
+}
+
+void codebook_assign_backward(const Codebook& op, const int64_t* indices, const AssignmentGradients& upstream,
+                              const CodebookGradients& grads, int threads) {
+  const int64_t width = op.width, positions = op.batch * op.frame_count;
+  const Runs sorted(indices, positions, op.code_count);
+  const int64_t real_count = sorted.frames.size(), run_count = sorted.runs.size();
+  const float slope = 2.0 / std::max<int64_t>(1, real_count * width);
+  const float to_code = upstream.codebook_loss ? *upstream.codebook_loss * slope : 0;
+  const float to_frame = upstream.commitment_loss ? *upstream.commitment_loss * -slope : 0;
+  if (grads.z) prefer_huge_pages(grads.z, positions * width);
+
+  const Scratch memory(run_count * width);
+  const Rows sums{memory.data(), width};
+  const int team = threads_for(positions * width * kLanes, threads), tasks = 4 * team;
+  parallel_for(team, tasks, [&, width, to_code, to_frame](int64_t task) {
+    const Range own = share(run_count, tasks, task), stretch = share(positions, tasks, task);
+    for (int64_t at = stretch.begin; grads.z && at < stretch.end; ++at) {
+      if (indices[at] < 0) std::fill_n(grads.z + at * width, width, 0.0f);
+    }
+    for (int64_t number = own.begin; number < own.end; ++number) {
+      const Runs::Run& run = sorted.runs[number];
+      const float* code = op.codes + sorted.used[run.slot] * width;
+      float* sum = sums[run.sum];
+      std::fill_n(sum, width, 0.0f);
+      for (int64_t place = run.places.begin; place < run.places.end; ++place) {
+        const int64_t at = sorted.frames[place] * width;
+        const int64_t later = sorted.frames[std::min(place + 2, real_count - 1)] * width;
+        prefetch_row(op.z + later, width);
+        if (upstream.quantized) {
+          prefetch_row(upstream.quantized + later, width);
+          add_row(upstream.quantized + at, width, sum);
+        }
+        for_each_vector(width, [&](int64_t d, int lanes) {
+          const Vec difference = load(code + d, lanes) - load(op.z + at + d, lanes);
+          // An unused loss sends exactly nothing, even from an infinite frame.
+          if (upstream.codebook_loss) add_to(sum + d, to_code * difference, lanes);
+          if (grads.z)
+            store(grads.z + at + d, upstream.commitment_loss ? to_frame * difference : Vec{}, lanes);
+        });
+      }
+    }
+  });
+  for (const Runs::Run& run : sorted.runs) {
+    if (run.sum != run.slot) add_row(sums[run.sum], width, sums[run.slot]);
+  }
+  project_back(op, sums.data, sorted.used.data(), sorted.used.size(), grads, threads);
+}
+
+}  // namespace vtgfast::cpu::VTGFAST_TARGET

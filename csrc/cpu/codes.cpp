@@ -1,0 +1,56 @@
+#include "cpu/codes.h"
+
+#include "cpu/row_math.h"
+
+namespace vtgfast::cpu::VTGFAST_TARGET {
+
+void project_codes(const Codebook& op, float* codes, int threads) {
+  const int64_t width = op.width;
+  if (op.weight) {
+    return gemm({op.code_count, width, op.code_width}, plain({op.codebook, op.code_width}),
+                transposed({op.weight, op.code_width}), write_into({codes, width}, op.bias), threads);
+  }
+  std::copy_n(op.codebook, op.code_count * width, codes);
+  for (int64_t code = 0; op.bias && code < op.code_count; ++code)
+    add_row(op.bias, width, codes + code * width);
+}
+
+PackedCodes::PackedCodes(const Codebook& op, const float* codes, int threads)
+    : packed_(Panels::floats(op.width, op.code_count)),
+      half_norms_(round_up(op.code_count, kPanelWidth)),
+      panels_{packed_.data(), op.width, op.code_count} {
+  const ConstRows rows{codes, op.width};
+  threads = threads_for(op.code_count * op.width * kPackingInRows, threads);
+  parallel_for(threads, threads, [&](int64_t task) {
+    const Range own = share(op.code_count, threads, task, kPanelWidth);
+    for (int64_t first = own.begin; first < own.end; first += kPanelWidth) {
+      const Range panel{first, std::min(first + kPanelWidth, own.end)};
+      panels_.slice(panel).pack(transposed(rows.from(first)));
+      for (int64_t code = first; code < first + kPanelWidth; ++code) {
+        half_norms_.data()[code] = code < own.end ? dot(rows[code], rows[code], op.width) / 2 : kInfinity;
+      }
+    }
+  });
+}
+
+void project_back(const Codebook& op, const float* grad_codes, const int64_t* used, int64_t count,
+                  const CodebookGradients& grads, int threads) {
+  const int64_t width = op.width, code_width = op.code_width;
+  const ConstRows given{grad_codes, width};
+  if (grads.bias) write_column_sums(given, count, width, grads.bias);
+  if (grads.weight) {
+    gemm({width, code_width, count}, transposed(given), plain({op.codebook, code_width, used}),
+         write_into({grads.weight, code_width}), threads);
+  }
+  if (!grads.codebook) return;
+  if (count < op.code_count) std::fill_n(grads.codebook, op.code_count * code_width, 0.0f);
+  const Rows target{grads.codebook, code_width, used};
+  if (op.weight) {
+    gemm({count, code_width, width}, plain(given), plain({op.weight, code_width}), write_into(target),
+         threads);
+  } else {
+    for (int64_t code = 0; code < count; ++code) std::copy_n(given[code], width, target[code]);
+  }
+}
+
+}  // namespace vtgfast::cpu::VTGFAST_TARGET

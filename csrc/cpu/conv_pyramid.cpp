@@ -1,0 +1,280 @@
+// A convolution of kernel 2 and stride 2 is a matrix product on pairs of neighbours, which lie side by side
+// in memory. Each stage works on a list of only those rows that reach a real position of its level.
+#include <cmath>
+#include <vector>
+
+#include "cpu/gemm.h"
+#include "cpu/row_math.h"
+#include "cpu/scratch.h"
+#include "cpu/table.h"
+
+namespace vtgfast::cpu::VTGFAST_TARGET {
+namespace {
+
+constexpr float kNormEpsilon = 1e-5f;
+
+int64_t length_of(const ConvPyramid& op, int64_t sample) {
+  return op.lengths ? op.lengths[sample] : op.frame_count;
+}
+
+struct Level {
+  int64_t depth, size;
+  int64_t first_position, first_stage, first_saved;  // among all levels'
+  std::vector<int64_t> pairs;                        // the row of x at which each pair starts
+  std::vector<int64_t> outputs;                      // the real rows of the features
+
+  int64_t rows(int64_t stage) const { return static_cast<int64_t>(pairs.size()) >> stage; }
+  int64_t saved(int64_t stage) const { return first_saved + 2 * (rows(0) - rows(stage)); }
+};
+
+std::vector<Level> list_levels(const ConvPyramid& op) {
+  std::vector<Level> levels;
+  int64_t position = 0, stage = 0, saved = 0;
+  for (const int64_t depth : op.depths) {
+    Level level{depth, op.frame_count >> depth, position, stage, saved, {}, {}};
+    for (int64_t sample = 0; depth > 0 && sample < op.batch; ++sample) {
+      const int64_t real = length_of(op, sample) >> depth;
+      for (int64_t t = 0; t < real << depth; t += 2) level.pairs.push_back(sample * op.frame_count + t);
+      for (int64_t j = 0; j < real; ++j) level.outputs.push_back(sample * op.positions + position + j);
+    }
+    position += level.size, stage += depth;
+    saved += static_cast<int64_t>(level.outputs.size()) * ((int64_t{1} << depth) - 1);
+    levels.push_back(std::move(level));
+  }
+  return levels;
+}
+
+template <typename Body>
+void for_each_sample(const ConvPyramid& op, int threads, const Body& body) {
+  parallel_for(threads_for(op.batch * op.frame_count * op.width * kLanes, threads), op.batch, body);
+}
+
+// Rows of a weight go from [D, 2] to [2, D], the order of a pair of neighbours; and back.
+void separate_taps(const float* weight, int64_t rows, int64_t width, float* __restrict taps) {
+  for (int64_t row = 0; row < rows; ++row, weight += 2 * width, taps += 2 * width) {
+    for (int64_t d = 0; d < width; ++d) taps[d] = weight[2 * d], taps[width + d] = weight[2 * d + 1];
+  }
+}
+
+void interleave_taps(const float* taps, int64_t rows, int64_t width, float* __restrict weight) {
+  for (int64_t row = 0; row < rows; ++row, weight += 2 * width, taps += 2 * width) {
+    for (int64_t d = 0; d < width; ++d) weight[2 * d] = taps[d], weight[2 * d + 1] = taps[width + d];
+  }
+}
+
+// [2 D, D], from pairs to channels.
+void pack_forward(const float* weight, const Panels& panels, int threads) {
+  const int64_t width = panels.columns;
+  parallel_for(threads_for(2 * width * width * kPackingInRows, threads), panels.count(), [&](int64_t panel) {
+    const Range channels{panel * kPanelWidth, std::min((panel + 1) * kPanelWidth, width)};
+    const Scratch taps(kPanelWidth * 2 * width);
+    separate_taps(weight + channels.begin * 2 * width, channels.size(), width, taps.data());
+    panels.slice(channels).pack(transposed({taps.data(), 2 * width}));
+  });
+}
+
+// [D, 2 D], from channels to pairs.
+void pack_backward(const float* weight, const Panels& panels) {
+  const int64_t width = panels.depth;
+  const Scratch taps(2 * width * width);
+  separate_taps(weight, width, width, taps.data());
+  panels.pack(plain({taps.data(), 2 * width}));
+}
+
+VTGFAST_INLINE Vec relu(Vec x) { return larger(Vec{}, x); }
+VTGFAST_INLINE Vec through_relu(Vec input, Vec grad) { return input <= 0 ? Vec{} : grad; }
+
+VTGFAST_INLINE Vec affine(const Stage<const float>& stage, Vec normalized, int64_t d, int lanes) {
+  return normalized * load(stage.norm_weight + d, lanes) + load(stage.norm_bias + d, lanes);
+}
+
+// LayerNorm and ReLU. `normalized` may be `row` or null, and `out` may be `row`. Returns 1 / deviation.
+VTGFAST_INLINE float normalize(const Stage<const float> stage, const float* row, int64_t width,
+                               float* normalized, float* out) {
+  const float mean = sum_over(width, [=](int64_t d, int lanes) { return load(row + d, lanes); }) / width;
+  const float squares = sum_over(width, [=](int64_t d, int lanes) {
+    const Vec centred = lane_numbers() < lanes ? load(row + d, lanes) - mean : Vec{};
+    return centred * centred;
+  });
+  const float scale = 1 / std::sqrt(squares / width + kNormEpsilon);
+  for_each_vector(width, [=](int64_t d, int lanes) {
+    const Vec unit = (load(row + d, lanes) - mean) * scale;
+    if (normalized) store(normalized + d, unit, lanes);
+    store(out + d, relu(affine(stage, unit, d, lanes)), lanes);
+  });
+  return scale;
+}
+
+void run_stage(const ConvPyramid& op, const Level& level, int64_t number, ConstRows pairs, Rows out,
+               int threads) {
+  const int64_t width = op.width;
+  const Stage<const float> stage = op.stages[level.first_stage + number];
+  const Scratch packed(Panels::floats(2 * width, width));
+  const Panels weight{packed.data(), 2 * width, width};
+  pack_forward(stage.conv_weight, weight, threads);
+
+  const Chunks chunks(level.rows(number), 2 * width * width, threads);
+  parallel_for(chunks.threads, chunks.count, [&, width](int64_t task) {
+    const Range own = chunks[task];
+    const int64_t stride = round_up(width, kPanelWidth);
+    const Scratch memory(own.size() * stride);
+    float* const convolved = memory.data();
+    multiply(pairs.from(own.begin), own.size(), weight, [=](int64_t row, int64_t d, Vec sums, int lanes) {
+      store(convolved + row * stride + d, sums + load(stage.conv_bias + d, lanes));
+    });
+    for (int64_t row = 0; row < own.size(); ++row) {
+      const int64_t saved = level.saved(number) + own.begin + row;
+      float* normalized = op.normalized ? op.normalized + saved * width : nullptr;
+      const float scale = normalize(stage, convolved + row * stride, width, normalized, out[own.begin + row]);
+      if (op.scales) op.scales[saved] = scale;
+    }
+  });
+}
+
+// From the gradient of one row of a stage's output to that of its convolution; `out` may be `grad`. Adds to
+// `sums`, the gradients of conv_bias, norm_weight and norm_bias.
+VTGFAST_INLINE void normalize_back(const Stage<const float> stage, const float* normalized, float scale,
+                                   const float* grad, int64_t width, float* out, Rows sums) {
+  float *const conv_bias = sums[0], *const norm_weight = sums[1], *const norm_bias = sums[2];
+  Vec total{}, along{};
+  for_each_vector(width, [&](int64_t d, int lanes) {
+    const Vec unit = load(normalized + d, lanes);
+    const Vec passed = through_relu(affine(stage, unit, d, lanes), load(grad + d, lanes));
+    add_to(norm_weight + d, passed * unit);
+    add_to(norm_bias + d, passed);
+    const Vec grad_unit = passed * load(stage.norm_weight + d, lanes);
+    store(out + d, grad_unit, lanes);
+    total += grad_unit;
+    along += grad_unit * unit;
+  });
+  const float mean = sum_of(total) / width, slope = sum_of(along) / width;
+  for_each_vector(width, [=](int64_t d, int lanes) {
+    const Vec result = (load(out + d, lanes) - mean - slope * load(normalized + d, lanes)) * scale;
+    store(out + d, result, lanes);
+    add_to(conv_bias + d, result);
+  });
+}
+
+void activate(const Stage<const float> stage, const float* normalized, int64_t width, float* out) {
+  for_each_vector(width, [=](int64_t d, int lanes) {
+    store(out + d, relu(affine(stage, load(normalized + d, lanes), d, lanes)), lanes);
+  });
+}
+
+// Where one stage's backward pass reads and writes.
+struct StageFlow {
+  ConstRows grad_output;
+  Rows grad_convolved;  // may be `grad_output`
+  Rows grad_pairs;      // added to in the first stage, and written in the others; null if not wanted
+  Rows pairs;           // where a later stage rebuilds its input
+};
+
+void differentiate_stage(const ConvPyramid& op, const Level& level, int64_t number, const StageFlow& flow,
+                         const Stage<float>& grads, int threads) {
+  const int64_t width = op.width, rows = level.rows(number), stride = round_up(width, kLineFloats);
+  const Stage<const float>* stage = &op.stages[level.first_stage + number];
+  const Scratch packed(Panels::floats(width, 2 * width));
+  const Panels weight{packed.data(), width, 2 * width};
+  if (flow.grad_pairs.data) pack_backward(stage->conv_weight, weight);
+
+  const Chunks chunks(rows, 2 * width * width, threads);
+  const Scratch per_task(chunks.count * 3 * stride);
+  const Rows sums{per_task.data(), 3 * stride};
+  parallel_for(chunks.threads, chunks.count, [&, width](int64_t task) {
+    const Range own = chunks[task];
+    std::fill_n(sums[task], 3 * stride, 0.0f);
+    for (int64_t row = own.begin; row < own.end; ++row) {
+      const int64_t saved = level.saved(number) + row;
+      normalize_back(*stage, op.normalized + saved * width, op.scales[saved], flow.grad_output[row], width,
+                     flow.grad_convolved[row], {sums[task], stride});
+    }
+    if (flow.grad_pairs.data) {
+      const Rows target = flow.grad_pairs.from(own.begin);
+      multiply_into(flow.grad_convolved.from(own.begin), own.size(), weight,
+                    number == 0 ? add_into(target) : write_into(target));
+    }
+    for (int64_t row = 2 * own.begin; number > 0 && grads.conv_weight && row < 2 * own.end; ++row) {
+      activate(stage[-1], op.normalized + (level.saved(number - 1) + row) * width, width,
+               flow.pairs.data + row * width);
+    }
+  });
+  write_column_sums(sums, chunks.count, width, grads.conv_bias);
+  write_column_sums(sums.from(0, stride), chunks.count, width, grads.norm_weight);
+  write_column_sums(sums.from(0, 2 * stride), chunks.count, width, grads.norm_bias);
+
+  if (!grads.conv_weight) return;
+  const ConstRows pairs = number > 0 ? flow.pairs : ConstRows{op.x, width, level.pairs.data()};
+  const Rows taps{packed.data(), 2 * width};
+  gemm({width, 2 * width, rows}, transposed(flow.grad_convolved), plain(pairs), write_into(taps), threads);
+  interleave_taps(taps.data, width, width, grads.conv_weight);
+}
+
+}  // namespace
+
+void conv_pyramid_forward(const ConvPyramid& op, float* features, uint8_t* mask, int threads) {
+  const int64_t width = op.width;
+  const std::vector<Level> levels = list_levels(op);
+  prefer_huge_pages(features, op.batch * op.positions * width);
+  if (op.normalized) prefer_huge_pages(op.normalized, op.batch * op.saved_positions * width);
+
+  for_each_sample(op, threads, [&](int64_t sample) {
+    for (const Level& level : levels) {
+      const int64_t real = length_of(op, sample) >> level.depth;
+      const int64_t first = sample * op.positions + level.first_position;
+      float* out = features + first * width;
+      for (int64_t j = 0; j < level.size; ++j) mask[first + j] = j < real;
+      std::fill(out + real * width, out + level.size * width, 0.0f);
+      if (level.depth > 0) continue;
+      const float* x = op.x + sample * op.frame_count * width;
+      for_each_vector(real * width,
+                      [=](int64_t at, int lanes) { store(out + at, relu(load(x + at, lanes)), lanes); });
+    }
+  });
+
+  for (const Level& level : levels) {
+    if (level.pairs.empty()) continue;
+    const Scratch even(level.rows(0) * width), odd(level.rows(1) * width);
+    ConstRows pairs{op.x, width, level.pairs.data()};
+    for (int64_t number = 0; number < level.depth; ++number) {
+      const Rows inner{(number % 2 ? odd : even).data(), width}, last{features, width, level.outputs.data()};
+      run_stage(op, level, number, pairs, number + 1 < level.depth ? inner : last, threads);
+      pairs = {inner.data, 2 * width};
+    }
+  }
+}
+
+void conv_pyramid_backward(const ConvPyramid& op, const float* upstream, float* grad_x,
+                           const Stage<float>* grad_stages, int threads) {
+  const int64_t width = op.width, floats = op.frame_count * width;
+  const std::vector<Level> levels = list_levels(op);
+  if (grad_x) {
+    prefer_huge_pages(grad_x, op.batch * floats);
+    for_each_sample(op, threads, [&](int64_t sample) {
+      const float* x = op.x + sample * floats;
+      float* out = grad_x + sample * floats;
+      std::fill_n(out, floats, 0.0f);
+      for (const Level& level : levels) {
+        if (level.depth > 0) continue;
+        const float* grad = upstream + (sample * op.positions + level.first_position) * width;
+        for_each_vector(length_of(op, sample) * width, [=](int64_t at, int lanes) {
+          add_to(out + at, through_relu(load(x + at, lanes), load(grad + at, lanes)), lanes);
+        });
+      }
+    });
+  }
+
+  for (const Level& level : levels) {
+    const Scratch even(level.rows(0) * width), odd(level.rows(1) * width), rebuilt(level.rows(0) * width);
+    for (int64_t number = level.depth - 1; number >= 0; --number) {
+      const Rows own{(number % 2 ? odd : even).data(), width};
+      const StageFlow flow{number + 1 < level.depth ? own : ConstRows{upstream, width, level.outputs.data()},
+                           own,
+                           number > 0 ? Rows{(number % 2 ? even : odd).data(), 2 * width}
+                                      : Rows{grad_x, width, level.pairs.data()},
+                           {rebuilt.data(), 2 * width}};
+      differentiate_stage(op, level, number, flow, grad_stages[level.first_stage + number], threads);
+    }
+  }
+}
+
+}  // namespace vtgfast::cpu::VTGFAST_TARGET

@@ -1,0 +1,37 @@
+// Arithmetic on single rows of floats.
+#pragma once
+
+#include "cpu/simd.h"
+
+namespace vtgfast::cpu::VTGFAST_TARGET {
+
+// The sum of the vectors `term(offset, lanes)` over [0, count), in four chains to hide an addition's latency.
+template <typename Term>
+VTGFAST_INLINE float sum_over(int64_t count, const Term& term) {
+  Vec a{}, b{}, c{}, d{};
+  int64_t at = 0;
+  for (; at + 4 * kLanes <= count; at += 4 * kLanes) {
+    a += term(at, kLanes);
+    b += term(at + kLanes, kLanes);
+    c += term(at + 2 * kLanes, kLanes);
+    d += term(at + 3 * kLanes, kLanes);
+  }
+  for_each_vector(count - at, [&](int64_t offset, int lanes) { a += term(at + offset, lanes); });
+  return sum_of((a + b) + (c + d));
+}
+
+VTGFAST_INLINE float dot(const float* a, const float* b, int64_t count) {
+  return sum_over(count, [=](int64_t at, int lanes) { return load(a + at, lanes) * load(b + at, lanes); });
+}
+
+// target += factor * source
+VTGFAST_INLINE void add_row(const float* source, int64_t count, float* target, float factor = 1) {
+  for_each_vector(
+      count, [=](int64_t at, int lanes) { add_to(target + at, factor * load(source + at, lanes), lanes); });
+}
+
+VTGFAST_INLINE void prefetch_row(const float* row, int64_t count) {
+  for (int64_t at = 0; at < count; at += kLineFloats) __builtin_prefetch(row + at);
+}
+
+}  // namespace vtgfast::cpu::VTGFAST_TARGET
