@@ -31,7 +31,8 @@ const uint8_t* mask_or_null(const char* name, py::handle capsule, Shape shape) {
   return data_or_null<uint8_t>(name, capsule, shape, Dtype::kBool);
 }
 
-void require_between(const char* name, const int64_t* values, int64_t count, int64_t low, int64_t high) {
+template <typename Integer>
+void require_between(const char* name, const Integer* values, int64_t count, int64_t low, int64_t high) {
   for (int64_t at = 0; at < count; ++at) {
     if (values[at] < low || values[at] > high) {
       throw py::value_error(std::string(name) + " must lie between " + std::to_string(low) + " and " +
@@ -297,6 +298,42 @@ void codebook_assign_backward(const py::tuple& inputs, const py::tuple& saved, c
   });
 }
 
+cpu::SoftAssign unpack_soft_assign(const py::tuple& inputs, const py::tuple& saved, double temperature,
+                                   bool training) {
+  if (!(temperature > 0)) throw py::value_error("temperature must be positive");
+  cpu::SoftAssign op{unpack_codebook(inputs, saved, training ? 4 : 0), temperature, nullptr, nullptr,
+                     nullptr};
+  if (!training) return op;
+  const Shape lists{op.batch, op.frame_count, cpu::kMostListed};
+  op.list_sizes = data<int32_t>("list_sizes", saved[1], {op.batch, op.frame_count}, Dtype::kInt32);
+  op.listed_codes = data<int32_t>("listed_codes", saved[2], lists, Dtype::kInt32);
+  op.listed_weights = data("listed_weights", saved[3], lists);
+  return op;
+}
+
+void soft_assign_forward(const py::tuple& inputs, const py::tuple& outputs, const py::tuple& saved,
+                         double temperature, int threads) {
+  const cpu::SoftAssign op = unpack_soft_assign(inputs, saved, temperature, !saved.empty());
+  require_count("outputs", outputs, 1);
+  float* output = data("output", outputs[0], {op.batch, op.frame_count, op.width});
+  run(threads, [&](const cpu::Kernels& kernels) { kernels.soft_assign_forward(op, output, threads); });
+}
+
+void soft_assign_backward(const py::tuple& inputs, const py::tuple& saved, const py::tuple& upstream,
+                          const py::tuple& grads, double temperature, int threads) {
+  const cpu::SoftAssign op = unpack_soft_assign(inputs, saved, temperature, true);
+  require_count("upstream", upstream, 1);
+  require_between("list_sizes", op.list_sizes, op.batch * op.frame_count, cpu::kUnlisted, cpu::kMostListed);
+  for (int64_t at = 0; at < op.batch * op.frame_count; ++at) {
+    require_between("listed_codes", op.listed_codes + at * cpu::kMostListed, op.list_sizes[at], 0,
+                    op.code_count - 1);
+  }
+  const float* given = data("grad_output", upstream[0], {op.batch, op.frame_count, op.width});
+  const cpu::CodebookGradients targets = unpack_gradients(op, grads);
+  run(threads,
+      [&](const cpu::Kernels& kernels) { kernels.soft_assign_backward(op, given, targets, threads); });
+}
+
 // Four tensors a stage, from `first` on. `fetch` is `data` or `data_or_null`.
 template <typename Float>
 std::vector<cpu::Stage<Float>> unpack_stages(const py::tuple& group, size_t first, int64_t width,
@@ -415,6 +452,8 @@ void bind_cpu(py::module_ module) {
   module.def("temporal_nms", temporal_nms);
   module.def("codebook_assign_forward", codebook_assign_forward);
   module.def("codebook_assign_backward", codebook_assign_backward);
+  module.def("soft_assign_forward", soft_assign_forward);
+  module.def("soft_assign_backward", soft_assign_backward);
   module.def("conv_pyramid_forward", conv_pyramid_forward);
   module.def("conv_pyramid_backward", conv_pyramid_backward);
 

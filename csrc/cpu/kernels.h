@@ -114,6 +114,19 @@ struct AssignmentGradients {
   const float *quantized, *codebook_loss, *commitment_loss;
 };
 
+constexpr int64_t kMostListed = 64;
+constexpr int32_t kUnlisted = -1;
+
+struct SoftAssign : Codebook {
+  double temperature;
+
+  // Written by the forward pass for the backward one: the codes that hold a frame's weight, if they are few.
+  // All null at inference.
+  int32_t* list_sizes;    // [B, T]: kUnlisted if they are many, and 0 in padding
+  int32_t* listed_codes;  // [B, T, kMostListed]
+  float* listed_weights;  // [B, T, kMostListed]
+};
+
 // A pyramid stage's parameters; or their gradients, of which any may be null.
 template <typename Float>
 struct Stage {
@@ -161,6 +174,9 @@ struct Kernels {
   void (*codebook_assign_backward)(const Codebook&, const int64_t* indices,
                                    const AssignmentGradients& upstream, const CodebookGradients&,
                                    int threads);
+  void (*soft_assign_forward)(const SoftAssign&, float* output, int threads);
+  void (*soft_assign_backward)(const SoftAssign&, const float* upstream, const CodebookGradients&,
+                               int threads);
   // `features` and `upstream` are [B, P, D], and `mask` is [B, P]. `grad_x` may be null.
   void (*conv_pyramid_forward)(const ConvPyramid&, float* features, uint8_t* mask, int threads);
   void (*conv_pyramid_backward)(const ConvPyramid&, const float* upstream, float* grad_x,

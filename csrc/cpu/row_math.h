@@ -1,7 +1,7 @@
 // Arithmetic on single rows of floats.
 #pragma once
 
-#include "cpu/simd.h"
+#include "cpu/gemm.h"
 
 namespace vtgfast::cpu::VTGFAST_TARGET {
 
@@ -28,6 +28,31 @@ VTGFAST_INLINE float dot(const float* a, const float* b, int64_t count) {
 VTGFAST_INLINE void add_row(const float* source, int64_t count, float* target, float factor = 1) {
   for_each_vector(
       count, [=](int64_t at, int lanes) { add_to(target + at, factor * load(source + at, lanes), lanes); });
+}
+
+VTGFAST_INLINE void scale_row(float* row, int64_t count, float factor) {
+  for_each_vector(count,
+                  [=](int64_t at, int lanes) { store(row + at, factor * load(row + at, lanes), lanes); });
+}
+
+// out = the sum of factors[i] * rows[picks[i]], over `count` picks
+inline void combine_rows(ConstRows rows, const int32_t* picks, const float* factors, int64_t count,
+                         int64_t width, float* out) {
+  constexpr int kVectors = 4;
+  int64_t first = 0;
+  for (; first + kVectors * kLanes <= width; first += kVectors * kLanes) {
+    Vec sums[kVectors] = {};
+    for (int64_t i = 0; i < count; ++i) {
+      const float* row = rows[picks[i]] + first;
+      for (int v = 0; v < kVectors; ++v) sums[v] += factors[i] * load(row + v * kLanes);
+    }
+    for (int v = 0; v < kVectors; ++v) store(out + first + v * kLanes, sums[v]);
+  }
+  for_each_vector(width - first, [&](int64_t at, int lanes) {
+    Vec sum{};
+    for (int64_t i = 0; i < count; ++i) sum += factors[i] * load(rows[picks[i]] + first + at, lanes);
+    store(out + first + at, sum, lanes);
+  });
 }
 
 VTGFAST_INLINE void prefetch_row(const float* row, int64_t count) {

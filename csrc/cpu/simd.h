@@ -136,6 +136,19 @@ VTGFAST_INLINE int32_t least_of(Ints x) {
   return reinterpret_cast<Four>(Quad{least})[0];
 }
 
+// Bit i is set if lane i of a comparison holds.
+VTGFAST_INLINE uint32_t lanes_set(Ints flags) {
+#if VTGFAST_LANES == 16 && defined(__AVX512DQ__)
+  return _mm512_movepi32_mask(reinterpret_cast<__m512i>(flags));
+#elif VTGFAST_LANES == 8 && defined(__AVX__)
+  return _mm256_movemask_ps(reinterpret_cast<Vec>(flags));
+#else
+  uint32_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= flags[lane] & (1u << lane);
+  return bits;
+#endif
+}
+
 VTGFAST_INLINE bool any_of(Ints flags) {
   int32_t found = 0;
   for (int lane = 0; lane < kLanes; ++lane) found |= flags[lane];

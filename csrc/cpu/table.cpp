@@ -12,6 +12,8 @@ extern const Kernels kKernels = {
     temporal_nms,
     codebook_assign_forward,
     codebook_assign_backward,
+    soft_assign_forward,
+    soft_assign_backward,
     conv_pyramid_forward,
     conv_pyramid_backward,
     dense_product,

@@ -17,6 +17,9 @@ void temporal_nms(const Suppression& op, int64_t* order, float* scores, int thre
 void codebook_assign_forward(const Codebook& op, const Assignment& out, int threads);
 void codebook_assign_backward(const Codebook& op, const int64_t* indices, const AssignmentGradients& upstream,
                               const CodebookGradients& grads, int threads);
+void soft_assign_forward(const SoftAssign& op, float* output, int threads);
+void soft_assign_backward(const SoftAssign& op, const float* upstream, const CodebookGradients& grads,
+                          int threads);
 void conv_pyramid_forward(const ConvPyramid& op, float* features, uint8_t* mask, int threads);
 void conv_pyramid_backward(const ConvPyramid& op, const float* upstream, float* grad_x,
                            const Stage<float>* grad_stages, int threads);

@@ -22,7 +22,7 @@ OFFERED: dict[str, dict[str, tuple[str, ...]]] = {
     "span_topk": {"cpu": ("cpu",), "cuda": ("triton",)},
     "temporal_nms": {"cpu": ("cpu",), "cuda": ("triton",)},
     "codebook_assign": {"cpu": ("cpu",), "cuda": ("triton", "cuda")},
-    "soft_assign": {"cuda": ("triton", "cuda")},
+    "soft_assign": {"cpu": ("cpu",), "cuda": ("triton", "cuda")},
     "conv_pyramid": {"cpu": ("cpu",), "cuda": ("triton", "cuda")},
 }
 

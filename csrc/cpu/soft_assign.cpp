@@ -1,0 +1,345 @@
+// An online softmax over blocks of codes. A frame whose weight lies on a few codes is mixed from those alone,
+// and hands them to the backward pass, which then needs no matrix product for it.
+#include <cmath>
+#include <vector>
+
+#include "cpu/codes.h"
+#include "cpu/real_rows.h"
+#include "cpu/row_math.h"
+#include "cpu/table.h"
+#include "cpu/vector_math.h"
+
+namespace vtgfast::cpu::VTGFAST_TARGET {
+namespace {
+
+constexpr int64_t kBlockCodes = 256;
+
+Range block_at(int64_t first, int64_t code_count) {
+  return {first, std::min(first + kBlockCodes, code_count)};
+}
+
+// Codes laid out for weighted sums of them.
+class Mixer {
+ public:
+  Mixer(const Codebook& op, const float* codes, int threads)
+      : width_(op.width), packed_(Panels::floats(op.code_count, op.width)) {
+    threads = threads_for(op.code_count * width_ * kPackingInRows, threads);
+    parallel_for(threads, divide_up(op.code_count, kBlockCodes), [&](int64_t task) {
+      const Range block = block_at(task * kBlockCodes, op.code_count);
+      panels(block).pack(plain({codes + block.begin * width_, width_}));
+    });
+  }
+
+  // out += weights times the block's codes
+  void add(ConstRows weights, int64_t rows, Range block, Rows out) const {
+    multiply_into(weights, rows, panels(block), add_into(out));
+  }
+
+ private:
+  Panels panels(Range block) const {
+    return {packed_.data() + Panels::floats(block.begin, width_), block.size(), width_};
+  }
+
+  int64_t width_;
+  Scratch packed_;
+};
+
+// Rows are filled up to a whole vector with minus infinity.
+void write_nearness(ConstRows frames, int64_t rows, const PackedCodes& codes, Range block, Rows out) {
+  const float* half_norms = codes.half_norms() + block.begin;
+  multiply(frames, rows, codes.panels().slice(block),
+           [data = out.data, stride = out.stride, half_norms](int64_t row, int64_t code, Vec sums, int) {
+             store(data + row * stride + code, sums - load(half_norms + code));
+           });
+}
+
+VTGFAST_INLINE Vec largest_by_lane(const float* row, int64_t count, Vec largest) {
+  for (int64_t at = 0; at < count; at += kLanes) largest = larger(load(row + at), largest);
+  return largest;
+}
+
+// Turns nearness into weights, and returns their sum. The difference is taken before the scaling, so that
+// large features lose nothing more than their products already have.
+VTGFAST_INLINE float exponentiate(float* row, int64_t count, float best, float sharpness) {
+  Vec total{};
+  for (int64_t at = 0; at < count; at += kLanes) {
+    const Vec weight = exp((load(row + at) - best) * sharpness);
+    store(row + at, weight);
+    total += weight;
+  }
+  return sum_of(total);
+}
+
+struct Softmax {
+  ConstRows codes;
+  int64_t width;
+  float sharpness;
+  // Codes this much further than the second nearest weigh, all together, under 2^-24 of it. Measuring from
+  // the second keeps the gradient of a saturated softmax accurate too.
+  float reach;
+  int64_t most_listed;  // beyond which matrix products are faster
+
+  Softmax(const SoftAssign& op, const float* projected)
+      : codes{projected, op.width},
+        width(op.width),
+        sharpness(std::clamp<double>(2 / op.temperature, std::numeric_limits<float>::min(),
+                                     std::numeric_limits<float>::max())),
+        reach(std::log(op.code_count * 0x1p24f) / sharpness),
+        most_listed(std::min(kMostListed, op.code_count / 8)) {}
+};
+
+// One frame's softmax so far. It lists the codes within reach, until they are too many; from then on it keeps
+// a running sum in `out`.
+class Mixture {
+ public:
+  void start(float* out) {
+    out_ = out, nearest_ = broadcast(-kInfinity);
+    best_ = -kInfinity, total_ = 0, count_ = 0;
+  }
+
+  // Returns true if it left weights in `nearness`, whose codes the caller has to add to `out`.
+  bool take(const Softmax& softmax, float* nearness, Range block) {
+    nearest_ = largest_by_lane(nearness, block.size(), nearest_);
+    const float best = largest_of(nearest_);
+    if (count_ != kUnlisted && list(softmax, nearness, block, best)) return best_ = best, false;
+    if (count_ != kUnlisted) {
+      best_ = best;
+      mix_listed(softmax);
+      count_ = kUnlisted;
+    } else if (best != best_) {
+      const float fading = exp(broadcast((best_ - best) * softmax.sharpness))[0];
+      scale_row(out_, softmax.width, fading);
+      total_ *= fading, best_ = best;
+    }
+    total_ += exponentiate(nearness, block.size(), best, softmax.sharpness);
+    return true;
+  }
+
+  void finish(const Softmax& softmax) {
+    if (count_ != kUnlisted) mix_listed(softmax);
+    scale_row(out_, softmax.width, 1 / total_);
+  }
+
+  void save(const SoftAssign& op, int64_t at) const {
+    op.list_sizes[at] = count_;
+    for (int64_t i = 0; i < count_; ++i) {
+      op.listed_codes[at * kMostListed + i] = codes_[i];
+      op.listed_weights[at * kMostListed + i] = values_[i] / total_;
+    }
+  }
+
+ private:
+  // Adds the block's codes that are within reach; or, if they do not fit, none. NaN is always within reach.
+  bool list(const Softmax& softmax, const float* nearness, Range block, float best) {
+    // The second largest lane is the second nearest code, or a further one.
+    const float floor = largest_of(nearest_ == best ? broadcast(-kInfinity) : nearest_) - softmax.reach;
+    int32_t count = 0;
+    for (int32_t i = 0; i < count_; ++i) {
+      codes_[count] = codes_[i], values_[count] = values_[i];
+      count += !(values_[i] < floor);
+    }
+    count_ = count;
+    for (int64_t at = 0; at < block.size(); at += kLanes) {
+      for (uint32_t lanes = lanes_set(~(load(nearness + at) < floor)); lanes; lanes &= lanes - 1) {
+        const int64_t place = at + __builtin_ctz(lanes);
+        if (place >= block.size()) break;
+        if (count == softmax.most_listed) return false;
+        codes_[count] = block.begin + place, values_[count++] = nearness[place];
+      }
+    }
+    count_ = count;
+    return true;
+  }
+
+  void mix_listed(const Softmax& softmax) {
+    std::fill(values_ + count_, values_ + round_up(count_, kLanes), -kInfinity);
+    total_ = exponentiate(values_, count_, best_, softmax.sharpness);
+    combine_rows(softmax.codes, codes_, values_, count_, softmax.width, out_);
+  }
+
+  Vec nearest_;  // by lane
+  float* out_;
+  float best_, total_;  // the weights so far are relative to `best_`
+  int32_t count_, codes_[kMostListed];
+  float values_[kMostListed];  // nearness, until it is mixed; then weights
+};
+
+// The gradient of the listed codes' nearness.
+void through_listed_softmax(const Softmax& softmax, const int32_t* codes, const float* weights, int64_t count,
+                            const float* upstream, float* slopes) {
+  for (int64_t i = 0; i < count; ++i) slopes[i] = dot(upstream, softmax.codes[codes[i]], softmax.width);
+  // Measured from the heaviest code's, nothing cancels when that has nearly all the weight.
+  const float origin = count ? slopes[std::max_element(weights, weights + count) - weights] : 0;
+  float mean = 0;
+  for (int64_t i = 0; i < count; ++i) mean += weights[i] * (slopes[i] -= origin);
+  for (int64_t i = 0; i < count; ++i) slopes[i] = weights[i] * (slopes[i] - mean) * softmax.sharpness;
+}
+
+void differentiate_listed(const SoftAssign& op, const Softmax& softmax, const std::vector<int64_t>& frames,
+                          const float* upstream, float* grad_z, float* grad_codes, int threads) {
+  const int64_t width = op.width, count = frames.size();
+  std::vector<int64_t> starts{0};
+  for (const int64_t at : frames) starts.push_back(starts.back() + op.list_sizes[at]);
+  const Scratch slopes(starts.back());
+  threads = threads_for(starts.back() * width * kLanes, threads);
+  parallel_for(threads, 4 * threads, [&](int64_t task) {
+    const Range own = share(count, 4 * threads, task);
+    for (int64_t frame = own.begin; frame < own.end; ++frame) {
+      const int64_t at = frames[frame], size = op.list_sizes[at];
+      const int32_t* codes = op.listed_codes + at * kMostListed;
+      float* own_slopes = slopes.data() + starts[frame];
+      through_listed_softmax(softmax, codes, op.listed_weights + at * kMostListed, size,
+                             upstream + at * width, own_slopes);
+      if (grad_z) combine_rows(softmax.codes, codes, own_slopes, size, width, grad_z + at * width);
+    }
+  });
+  // Each thread owns some of the codes, so nothing collides.
+  parallel_for(threads, grad_codes ? threads : 0, [&, width](int64_t task) {
+    const Range own = share(op.code_count, threads, task);
+    for (int64_t frame = 0; frame < count; ++frame) {
+      const int64_t at = frames[frame];
+      const float *z = op.z + at * width, *grad = upstream + at * width;
+      for (int64_t i = 0; i < op.list_sizes[at]; ++i) {
+        const int64_t number = op.listed_codes[at * kMostListed + i];
+        if (number < own.begin || number >= own.end) continue;
+        const float weight = op.listed_weights[at * kMostListed + i],
+                    slope = slopes.data()[starts[frame] + i];
+        const float* code = softmax.codes[number];
+        float* target = grad_codes + number * width;
+        for_each_vector(width, [=](int64_t d, int lanes) {
+          const Vec towards = load(z + d, lanes) - load(code + d, lanes);
+          add_to(target + d, weight * load(grad + d, lanes) + slope * towards, lanes);
+        });
+      }
+    }
+  });
+}
+
+// Turns a frame's nearness into its weights, and the gradient of those into that of the nearness.
+void through_softmax(float* weights, float* slopes, int64_t count, float sharpness) {
+  const float best = largest_of(largest_by_lane(weights, count, broadcast(-kInfinity)));
+  const float share = 1 / exponentiate(weights, count, best, sharpness);
+  const float mean = dot(weights, slopes, count) * share;
+  for (int64_t at = 0; at < count; at += kLanes) {
+    const Vec weight = load(weights + at) * share;
+    store(weights + at, weight);
+    store(slopes + at, weight * (load(slopes + at) - mean) * sharpness);
+  }
+}
+
+// Five products, on a bounded tile of frames at a time. Threads share out its frames for the first three and
+// the codes for the last two, so none needs its own copy of the codes' gradient.
+void differentiate_unlisted(const SoftAssign& op, const Softmax& softmax, const std::vector<int64_t>& frames,
+                            const float* upstream, float* grad_z, float* grad_codes, int threads) {
+  constexpr int64_t kMostTileFloats = int64_t{1} << 22;
+  const int64_t width = op.width, code_count = op.code_count, count = frames.size();
+  // An odd number of cache lines, or a tile's rows would compete for the same places in the cache.
+  const int64_t stride = round_up(code_count, 2 * kLineFloats) + kLineFloats;
+  const int64_t most =
+      std::clamp<int64_t>(kMostTileFloats / stride, kTileRows, std::max(threads, 2) * Chunks::kMostRows);
+  const PackedCodes packed(op, op.codes, threads);
+  const Mixer mixer(op, op.codes, threads);
+  const Scratch first(most * stride), second(most * stride);
+  const Rows weights{first.data(), stride}, slopes{second.data(), stride};
+  std::vector<float> slope_sums(code_count);
+
+  for (int64_t begin = 0; begin < count; begin += most) {
+    const int64_t rows = std::min(most, count - begin);
+    const ConstRows z{op.z, width, &frames[begin]}, grad{upstream, width, &frames[begin]};
+    const Chunks chunks(rows, 3 * code_count * width, threads);
+    parallel_for(chunks.threads, chunks.count, [&](int64_t task) {
+      const Range own = chunks[task];
+      write_nearness(z.from(own.begin), own.size(), packed, {0, code_count}, weights.from(own.begin));
+      multiply(grad.from(own.begin), own.size(), packed.panels(),
+               [data = slopes[own.begin], stride](int64_t row, int64_t code, Vec sums, int) {
+                 store(data + row * stride + code, sums);
+               });
+      const Rows out{grad_z, width, z.index};
+      for (int64_t row = own.begin; row < own.end; ++row) {
+        through_softmax(weights[row], slopes[row], code_count, softmax.sharpness);
+        if (grad_z) std::fill_n(out[row], width, 0.0f);
+      }
+      for (int64_t code = 0; grad_z && code < code_count; code += kBlockCodes) {
+        mixer.add(slopes.from(own.begin, code), own.size(), block_at(code, code_count), out.from(own.begin));
+      }
+    });
+    if (!grad_codes) continue;
+    const int team = threads_for(2 * rows * code_count * width, threads);
+    parallel_for(team, team, [&](int64_t task) {
+      const Range own = share(code_count, team, task, kLineFloats);
+      const Extent extent{own.size(), width, rows};
+      const Destination out = add_into({grad_codes + own.begin * width, width});
+      gemm(extent, transposed(weights.from(0, own.begin)), plain(grad), out, 1);
+      gemm(extent, transposed(slopes.from(0, own.begin)), plain(z), out, 1);
+      add_column_sums(slopes.from(0, own.begin), rows, own.size(), slope_sums.data() + own.begin);
+    });
+  }
+  for (int64_t code = 0; grad_codes && code < code_count; ++code) {
+    add_row(softmax.codes[code], width, grad_codes + code * width, -slope_sums[code]);
+  }
+}
+
+}  // namespace
+
+void soft_assign_forward(const SoftAssign& op, float* output, int threads) {
+  const int64_t width = op.width;
+  const RealRows real(op.mask, op.batch, op.frame_count);
+  prefer_huge_pages(output, op.batch * op.frame_count * width);
+  const Scratch unsaved(op.codes ? 0 : op.code_count * width);
+  float* codes = op.codes ? op.codes : unsaved.data();
+  project_codes(op, codes, threads);
+  const Softmax softmax(op, codes);
+  const PackedCodes packed(op, codes, threads);
+  const Mixer mixer(op, codes, threads);
+  if (op.list_sizes) std::fill_n(op.list_sizes, op.batch * op.frame_count, 0);
+
+  const Chunks chunks(real.count(), 2 * op.code_count * width, threads);
+  parallel_for(chunks.threads, chunks.count, [&](int64_t task) {
+    const Range own = chunks[task], samples = share(op.batch, chunks.count, task);
+    const ConstRows frames = real.pick(op.z, width).from(own.begin);
+    const Scratch memory(own.size() * (kBlockCodes + kLineFloats));
+    const Rows tile{memory.data(), kBlockCodes + kLineFloats};
+    Mixture mixtures[Chunks::kMostRows];
+    for (int64_t row = 0; row < own.size(); ++row) mixtures[row].start(output + frames.index[row] * width);
+
+    for (int64_t first = 0; first < op.code_count; first += kBlockCodes) {
+      const Range block = block_at(first, op.code_count);
+      write_nearness(frames, own.size(), packed, block, tile);
+      int64_t in_tile[Chunks::kMostRows], in_output[Chunks::kMostRows], count = 0;
+      for (int64_t row = 0; row < own.size(); ++row) {
+        in_tile[count] = row, in_output[count] = frames.index[row];
+        count += mixtures[row].take(softmax, tile[row], block);
+      }
+      mixer.add({tile.data, tile.stride, in_tile}, count, block, {output, width, in_output});
+    }
+
+    for (int64_t row = 0; row < own.size(); ++row) {
+      mixtures[row].finish(softmax);
+      if (op.list_sizes) mixtures[row].save(op, frames.index[row]);
+    }
+    for (int64_t sample = samples.begin; sample < samples.end; ++sample)
+      real.zero_padding(sample, output, width);
+  });
+}
+
+void soft_assign_backward(const SoftAssign& op, const float* upstream, const CodebookGradients& grads,
+                          int threads) {
+  const int64_t width = op.width, positions = op.batch * op.frame_count;
+  if (grads.z) prefer_huge_pages(grads.z, positions * width);
+  // Padding lists no code, which gives it a gradient of 0 without reading it.
+  std::vector<int64_t> listed, unlisted;
+  for (int64_t at = 0; at < positions; ++at)
+    (op.list_sizes[at] == kUnlisted ? unlisted : listed).push_back(at);
+
+  const bool to_codes = grads.codebook || grads.weight || grads.bias;
+  const Scratch memory(to_codes ? op.code_count * width : 0);
+  float* grad_codes = to_codes ? memory.data() : nullptr;
+  if (to_codes) std::fill_n(grad_codes, op.code_count * width, 0.0f);
+  const Softmax softmax(op, op.codes);
+  if (!unlisted.empty())
+    differentiate_unlisted(op, softmax, unlisted, upstream, grads.z, grad_codes, threads);
+  differentiate_listed(op, softmax, listed, upstream, grads.z, grad_codes, threads);
+  if (to_codes) project_back(op, grad_codes, nullptr, op.code_count, grads, threads);
+}
+
+}  // namespace vtgfast::cpu::VTGFAST_TARGET

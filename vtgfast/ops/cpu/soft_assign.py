@@ -1,0 +1,42 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vtgfast.ops import native
+from vtgfast.ops.cpu.handover import capsules, deliver, gradient_buffers, narrowed, staging
+from vtgfast.ops.fused import Tensors
+
+_MOST_LISTED = 64  # kMostListed in csrc/cpu/kernels.h
+
+
+def allocate(inputs: Any, training: bool, temperature: float) -> tuple[list[Tensor], list[Tensor]]:
+    z, count = inputs[0], inputs[1].shape[0]
+    outputs = [z.new_empty(z.shape)]
+    if not training:
+        return outputs, []
+    batch, frames, width = z.shape
+    # The codes; then by frame, how many hold its weight, which they are, and their weights.
+    return outputs, [
+        z.new_empty((count, width), dtype=torch.float32),
+        z.new_empty((batch, frames), dtype=torch.int32),
+        z.new_empty((batch, frames, _MOST_LISTED), dtype=torch.int32),
+        z.new_empty((batch, frames, _MOST_LISTED), dtype=torch.float32),
+    ]
+
+
+def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor], temperature: float) -> None:
+    staged = staging(outputs)
+    native.module().cpu.soft_assign_forward(
+        capsules(inputs), capsules(staged), capsules(saved), temperature, torch.get_num_threads()
+    )
+    deliver(staged, outputs)
+
+
+def backward(
+    inputs: Any, saved: list[Tensor], grads: Tensors, needs: list[bool], temperature: float
+) -> Tensors:
+    found = gradient_buffers(inputs[:4], needs[:4])
+    groups = capsules(inputs), capsules(saved), capsules(grads), capsules(found)
+    native.module().cpu.soft_assign_backward(*groups, temperature, torch.get_num_threads())
+    return [*narrowed(found, inputs[0].dtype), None]
