@@ -95,3 +95,22 @@ def test_a_broken_encoder_and_a_missing_extra_are_explained(encoder, tmp_path, m
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(InputError, match=r"vtgfast\[text\]"):
         encode_tokens(encoder, QUERIES, 0, CPU)
+
+
+def test_clips_layers_are_its_text_blocks_raw_outputs(encoder, tmp_path):
+    from transformers import AutoTokenizer, CLIPConfig, CLIPModel
+
+    tokenizer = AutoTokenizer.from_pretrained(encoder)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 8}
+    words = {"vocab_size": len(tokenizer), "bos_token_id": 2, "eos_token_id": 3}
+    model, outputs = CLIPModel(CLIPConfig(text_config=sizes | words, vision_config=sizes)).eval(), []
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    for block in model.text_model.encoder.layers:
+        block.register_forward_hook(
+            lambda _, __, out: outputs.append(out[0] if isinstance(out, tuple) else out)
+        )
+    with torch.no_grad():
+        model.text_model(input_ids=tokenizer(QUERIES[0].text, return_tensors="pt")["input_ids"])
+    found = encode_tokens(str(tmp_path), QUERIES, 2, CPU).sentences(QUERIES, 77)[0]
+    np.testing.assert_allclose(found, torch.stack(outputs, 2)[0], atol=1e-5)

@@ -97,8 +97,6 @@ def test_kernels_and_references_give_the_same_loss_curve(data, tmp_path, monkeyp
             )
         used.append(Run(tmp_path / backend).manifest()["backends"])
     ops = ("codebook_assign", "conv_pyramid") if recipe.startswith("mq") else ("word_gate", "bilstm")
-    if any(used[0][op] == "reference" for op in ops) and recipe.startswith("mq") and device == "cpu":
-        pytest.skip("the CPU back end lacks this model's ops")
     assert all(used[0][op] != used[1][op] == "reference" for op in ops)
     assert curves[0][-1] < curves[0][0] - 0.1
     # A frame midway between two codes may go to either.

@@ -22,9 +22,8 @@ class Batch:
     windows: Tensor | None = None  # [B, W, 2]: all of a query's moments, padded with repeats of the last
     saliency: Tensor | None = None  # [B, T], from 0 to 1, where annotators rated the frames
     salient: Tensor | None = None  # [B, T]: which of them count as highlights
-    clock: Tensor | None = (
-        None  # [B, 3]: frames a second; frames of video before the crop; and from its start
-    )
+    # [B, 3]: frames a second, the crop's first frame in its video, and frames from there to the video's end
+    clock: Tensor | None = None
 
 
 def collate(

@@ -31,7 +31,11 @@ def encode_tokens(name: str, queries: Sequence[Query], layers: int, device: torc
         group = texts[first : first + BATCH_SIZE]
         given = tokenizer(group, padding=True, truncation=True, max_length=limit, return_tensors="pt")
         mask = given["attention_mask"]
-        out = model(given["input_ids"].to(device), mask.to(device), output_hidden_states=layers > 0)
+        out = model(
+            input_ids=given["input_ids"].to(device),
+            attention_mask=mask.to(device),
+            output_hidden_states=layers > 0,
+        )
         if layers and layers >= len(out.hidden_states):
             raise InputError(f"{name}: {len(out.hidden_states) - 1} layers, but features.layers is {layers}")
         states = torch.stack(out.hidden_states[-layers:], 2) if layers else out.last_hidden_state

@@ -8,6 +8,7 @@ import numpy as np
 from vtgfast.data.errors import InputError, some
 from vtgfast.data.queries import Query, read_queries
 from vtgfast.data.sources import Sources
+from vtgfast.metrics.protocols import PROTOCOLS
 from vtgfast.training.recipe import Recipe
 
 log = logging.getLogger(__name__)
@@ -27,8 +28,13 @@ def domains_to_train(recipe: Recipe, sources: Sources | None) -> list[str]:
     """The recipe's domains that the data has."""
     if sources is None:
         return list(recipe.domains)
-    queries = read_queries(sources.train, labelled=False)
+    ratings = PROTOCOLS[recipe.protocol].ratings
+    queries = read_queries(sources.train, labelled=False, ratings=ratings)
     require_known(queries, list(recipe.domains), "recipe")
+    if sources.val is not None:
+        require_known(
+            read_queries(sources.val, labelled=False, ratings=ratings), list(recipe.domains), "recipe"
+        )
     present = {query.domain for query in queries}
     if absent := [name for name in recipe.domains if name not in present]:
         log.warning("domains with no training query, which the mean leaves out: %s", some(absent, 12))

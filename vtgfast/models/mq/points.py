@@ -20,7 +20,7 @@ class Points(NamedTuple):
 
 def make_points(sizes: Sequence[int], device: torch.device) -> Points:
     levels = torch.cat([torch.full((size,), level, device=device) for level, size in enumerate(sizes)])
-    strides = (2**levels).float()
+    strides = (torch.ones_like(levels) << levels).float()
     return Points(
         torch.cat([torch.arange(n, device=device) for n in sizes]) * strides, strides, levels, (*sizes,)
     )

@@ -14,7 +14,9 @@ _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 def position_codes(mask: Tensor, width: int) -> Tensor:
     """Sines and cosines of each frame's place in its own video, [B, T, width]."""
     turns = 2 * math.pi * mask.cumsum(1) / (mask.sum(1, keepdim=True) + 1e-6)
-    angles = turns[:, :, None] * 10000 ** (-torch.arange(0, width, 2, device=mask.device) / width)
+    angles = (
+        turns[:, :, None] * (torch.arange(0, width, 2, device=mask.device) * -math.log(1e4) / width).exp()
+    )
     return torch.stack([angles.sin(), angles.cos()], 3).flatten(2)
 
 
