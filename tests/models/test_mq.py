@@ -240,6 +240,14 @@ def test_decoding_clamps_rounds_and_suppresses(nms, kept):
     assert found.scores[0].tolist() == pytest.approx([0.9, 0.5, 0.4 * kept, 0, -1])
 
 
+def test_single_frames_fill_the_count_when_the_candidates_all_overlap():
+    batch, time = collate([np.ones((6, 1))], [np.ones((1, 1))], None, CPU), torch.arange(6.0)
+    whole, scores = torch.stack([time, 6 - time], 1)[None], torch.tensor([[0.1, 0.2, 0.9, 0.8, 0.3, 0.1]])
+    found = decoding.rank_windows(scores, whole, make_points([6], CPU), batch, 3, 0.5, MQOptions(consensus=2))
+    assert found.windows[0].tolist() == [[0, 6], [2, 3], [3, 4]]
+    assert found.scores[0].tolist() == pytest.approx([1, 0, 0])
+
+
 def test_a_video_may_have_over_1024_frames():
     built, video = build(grid=()), np.random.default_rng(0).standard_normal((1500, 8), np.float32)
     with torch.no_grad():

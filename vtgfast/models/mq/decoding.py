@@ -24,20 +24,29 @@ def rank_windows(
     """The `count` best windows, in frames. `scores` [B, M] are negative in padding."""
     before, after = (distances * points.strides[:, None]).unbind(2)
     windows = torch.stack([points.times - before, points.times + after], 2)
-    scores, order = (x[:, : options.candidates] for x in scores.sort(dim=1, descending=True, stable=True))
+    best, order = _best(scores, options.candidates)
     windows = _fit(windows.take_along_dim(order[:, :, None], 1), batch, options.unit)
 
     if options.consensus:
-        votes = (options.consensus * scores.clamp(min=1e-30).log()).masked_fill(scores < 0, -torch.inf)
-        shares = votes.softmax(1).masked_fill((scores < 0) | (windows[:, :, 1] <= windows[:, :, 0]), -1)
-        return Moments(*consensus(windows, shares, shares.shape[1], count, nms_iou), votes.logsumexp(1))
+        votes = (options.consensus * best.clamp(min=1e-30).log()).masked_fill(best < 0, -torch.inf)
+        # The candidates may all overlap, so the likeliest single frames stand by, at 0, to fill the count.
+        spare, frames = _best(scores[:, : points.sizes[0]], 2 * count)
+        spans = torch.cat([windows, _fit(torch.stack([frames, frames + 1], 2).float(), batch, 0)], 1)
+        empty = (torch.cat([best, spare], 1) < 0) | (spans[:, :, 1] <= spans[:, :, 0])
+        shares = F.pad(votes.softmax(1), (0, spare.shape[1])).masked_fill(empty, -1)
+        return Moments(*consensus(spans, shares, best.shape[1], count, nms_iou), votes.logsumexp(1))
 
-    ranking = temporal_nms(windows, scores, iou=nms_iou, method=options.nms, mask=scores >= 0)
-    missing = count - scores.shape[1]  # a negative pad cuts
+    ranking = temporal_nms(windows, best, iou=nms_iou, method=options.nms, mask=best >= 0)
+    missing = count - best.shape[1]  # a negative pad cuts
     order, scores = F.pad(ranking.order, (0, missing), value=-1), F.pad(ranking.scores, (0, missing))
     ranked = windows.take_along_dim(order.clamp(min=0)[:, :, None], 1)
     # The scores are absolute, so all crops count alike.
     return Moments(ranked, scores.masked_fill(order < 0, -1), scores.new_zeros(len(scores)))
+
+
+def _best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    values, order = scores.sort(dim=1, descending=True, stable=True)
+    return values[:, :count], order[:, :count]
 
 
 def _fit(windows: Tensor, batch: Batch, unit: float) -> Tensor:
