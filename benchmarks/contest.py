@@ -35,15 +35,28 @@ class Result:
         return self.rivals[self.best_rival] / self.seconds
 
 
-def as_call(function: Callable[[], Tensor], leaves: Sequence[Tensor], upstream: Tensor | None) -> Call:
+def as_call(
+    function: Callable[[], Tensor | Sequence[Tensor]],
+    leaves: Sequence[Tensor],
+    upstream: Tensor | Sequence[Tensor] | None,
+) -> Call:
     """Inference; or with `upstream`, a forward and backward pass that also returns the leaves' gradients."""
 
     def call() -> Sequence[Tensor]:
         with torch.set_grad_enabled(upstream is not None):
-            output = function()
-        return [output] if upstream is None else [output, *torch.autograd.grad(output, leaves, upstream)]
+            result = function()
+        outputs = [result] if isinstance(result, Tensor) else result
+        if upstream is None:
+            return outputs
+        return [*outputs, *torch.autograd.grad([x for x in outputs if x.requires_grad], leaves, upstream)]
 
     return call
+
+
+def half_full_or_more(batch: int, length: int) -> Tensor:
+    """A mask of shuffled lengths, spread evenly from half of `length` to all of it."""
+    lengths = torch.linspace(length // 2, length, batch).round()
+    return torch.arange(length) < lengths[torch.randperm(batch), None]
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

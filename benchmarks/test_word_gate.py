@@ -1,14 +1,13 @@
-import subprocess
 import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
 from torch.nn import functional as F
 
 import vtgfast
-from benchmarks.contest import as_call, compiled
+from benchmarks.contest import as_call, compiled, half_full_or_more
+from benchmarks.memory import added_megabytes
 
 SHAPES = {
     "paper": (32, 128, 15, 512, False),
@@ -40,12 +39,6 @@ def plain_gate(score, frames, words, w_v, w_q, b, p, w_g, b_g, frame_mask, word_
     return gated if frame_mask is None else gated * frame_mask[..., None]
 
 
-def half_full_or_more(batch, length):
-    return (
-        torch.arange(length) < torch.linspace(length // 2, length, batch).round()[torch.randperm(batch), None]
-    )
-
-
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_word_gate(contest, shape, backward):
@@ -75,8 +68,6 @@ def test_word_gate(contest, shape, backward):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_word_gate_memory(note):
-    # A new process, in which no memory freed by earlier work can be used again unseen.
-    command = [sys.executable, "-m", "benchmarks.gate_memory"]
-    added = float(subprocess.check_output(command, cwd=Path(__file__).parents[1], text=True))
+    added = added_megabytes("word_gate")
     note(f"word_gate B 32, T 240, N 25, D 512, with backward: adds {added:.0f} MB; [B, T, N, D] is 393 MB")
     assert 0 < added < 150

@@ -23,6 +23,15 @@ LSTM_INPUTS = [GATE[0], torch.tensor([2, 1]), *[*WEIGHTS, WEIGHTS[2]] * 2]
 LSTM_RESULTS = zeros((B, T, 2 * H), (2, B, H), (2, B, H))
 LSTM_SAVED = zeros((B, T, 4 * H), (B, T, 4 * H), (B, T, H), (B, T, H))
 SEARCH = zeros((B, T), (B, T)) + zeros((B, T), dtype=torch.bool)
+NMS_INPUTS = [*zeros((B, T, 2)), *SEARCH[1:]]
+CODEBOOK = zeros((B, T, D), (K, Q), (D, Q), D)
+CODEBOOK_INPUTS = [*CODEBOOK, SEARCH[2]]
+CODES, LOSSES = zeros((K, D)), zeros((), ())
+INDICES, COUNTS = zeros((B, T), K, dtype=torch.int64)
+SOFT_SAVED = CODES + zeros((B, T), (B, T, 64), dtype=torch.int32) + zeros((B, T, 64))
+PYRAMID = [*LSTM_INPUTS[:2], *zeros((D, D, 2), D, D, D)]
+PYRAMID_RESULTS = zeros((B, T + T // 2, D)) + zeros((B, T + T // 2), dtype=torch.bool)
+PYRAMID_SAVED = zeros((B, T // 2, D), (B, T // 2))
 
 # A valid call of each function: its groups of tensors, then its other arguments.
 CALLS = {
@@ -32,22 +41,33 @@ CALLS = {
     "bilstm_backward": ([LSTM_INPUTS, LSTM_SAVED, LSTM_RESULTS, [GATE[0], *WEIGHTS * 2]], [1]),
     "span_argmax": ([SEARCH, spans(B)], [None, True, 1]),
     "span_topk": ([SEARCH, spans(B, K)], [None, True, K, None, 1]),
+    "temporal_nms": ([NMS_INPUTS, [INDICES, SEARCH[0]]], [0.5, False, 1]),
+    "codebook_assign_forward": ([CODEBOOK_INPUTS, [INDICES, GATE[0], *LOSSES, COUNTS], CODES], [1]),
+    "codebook_assign_backward": ([CODEBOOK_INPUTS, [*CODES, INDICES], [GATE[0], *LOSSES], CODEBOOK], [1]),
+    "soft_assign_forward": ([CODEBOOK_INPUTS, GATE[:1], SOFT_SAVED], [1.0, 1]),
+    "soft_assign_backward": ([CODEBOOK_INPUTS, SOFT_SAVED, GATE[:1], CODEBOOK], [1.0, 1]),
+    "conv_pyramid_forward": ([PYRAMID, PYRAMID_RESULTS, PYRAMID_SAVED], [(0, 1), 1]),
+    "conv_pyramid_backward": (
+        [PYRAMID, PYRAMID_SAVED, PYRAMID_RESULTS[:1], [GATE[0], None, *PYRAMID[2:]]],
+        [(0, 1), 1],
+    ),
 }
 
 
 def groups_of(name):
-    return [[x.clone() for x in group] for group in CALLS[name][0]]
+    return [[x if x is None else x.clone() for x in group] for group in CALLS[name][0]]
 
 
 def call(kernels, name, groups, options=None):
-    capsules = (tuple(map(to_dlpack, group)) for group in groups)
+    capsules = (tuple(x if x is None else to_dlpack(x) for x in group) for group in groups)
     getattr(kernels, name)(*capsules, *(options or CALLS[name][1]))
 
 
 def spoiled(x):
     yield x.double(), TypeError, "must be"
     yield x[None], ValueError, "must have shape"
-    yield torch.stack([x, x], -1)[..., 0], ValueError, "must be contiguous"
+    if x.numel() > 1:
+        yield torch.stack([x, x], -1)[..., 0], ValueError, "must be contiguous"
     for axis, size in enumerate(x.shape):
         yield x.narrow(axis, 0, size - 1).contiguous(), ValueError, "must have shape"
 
@@ -58,7 +78,7 @@ def test_every_tensor_is_checked(kernels, name):
     call(kernels, name, groups)
     for group in groups:
         for place, good in enumerate(group):
-            for bad, error, message in spoiled(good):
+            for bad, error, message in () if good is None else spoiled(good):
                 group[place] = bad
                 with pytest.raises(error, match=message):
                     call(kernels, name, groups)
@@ -75,7 +95,9 @@ def test_every_group_is_counted(kernels, name):
         group.pop()
 
 
-@pytest.mark.parametrize("name", ["bilstm_forward", "bilstm_backward"])
+@pytest.mark.parametrize(
+    "name", ["bilstm_forward", "bilstm_backward", "conv_pyramid_forward", "conv_pyramid_backward"]
+)
 @pytest.mark.parametrize("length", [-1, T + 1])
 def test_lengths_out_of_range(kernels, name, length):
     groups = groups_of(name)
@@ -95,6 +117,25 @@ def test_lengths_out_of_range(kernels, name, length):
 def test_options_out_of_range(kernels, options, message):
     with pytest.raises(ValueError, match=f"^{message} must be at least"):
         call(kernels, "span_topk", groups_of("span_topk"), options)
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "value", "message"),
+    [
+        ("codebook_assign_backward", 1, -2, "indices"),
+        ("codebook_assign_backward", 1, K, "indices"),
+        ("soft_assign_backward", 1, -2, "list_sizes"),
+        ("soft_assign_backward", 1, 65, "list_sizes"),
+        ("soft_assign_backward", 2, -1, "listed_codes"),
+        ("soft_assign_backward", 2, K, "listed_codes"),
+    ],
+)
+def test_saved_numbers_out_of_range(kernels, name, place, value, message):
+    groups = groups_of(name)
+    groups[1][1].fill_(1)
+    groups[1][place].fill_(value)
+    with pytest.raises(ValueError, match=f"^{message} must lie between"):
+        call(kernels, name, groups)
 
 
 def test_only_live_capsules_are_taken(kernels):

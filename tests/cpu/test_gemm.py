@@ -63,6 +63,18 @@ def test_empty_extents(kernels, isa, layout, epilogue):
         check(kernels, *extent, layout, epilogue)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_equal_rows_give_equal_bits(kernels, isa, threads):
+    generator = torch.Generator().manual_seed(0)
+    row, b = torch.randn(1, 600, generator=generator), torch.randn(600, 130, generator=generator)
+    for rows in range(7, 14):
+        out = torch.empty(rows, 130)
+        kernels.gemm(
+            to_dlpack(row.repeat(rows, 1)), to_dlpack(b), None, to_dlpack(out), False, False, False, threads
+        )
+        assert (out == out[0]).all()
+
+
 def test_a_long_sum_stays_accurate(kernels, isa):
     generator = torch.Generator().manual_seed(0)
     a, b = torch.rand(2, 100_000, 8, generator=generator)
