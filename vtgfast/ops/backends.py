@@ -51,14 +51,15 @@ def use_backend(name: str) -> Iterator[None]:
 def choose(op: str, device: torch.device, dtype: torch.dtype, requested: str | None = None) -> str:
     """The back end for one call. With nothing `requested`, VTGFAST_BACKEND decides, else `auto`."""
     name = requested or os.environ.get("VTGFAST_BACKEND") or "auto"
-    _require(name, "backend" if requested else "VTGFAST_BACKEND")
-    if name == "reference" or dtype == torch.float64 or device.type not in ("cpu", "cuda"):
+    if name != "auto":
+        _require(name, "backend" if requested else "VTGFAST_BACKEND")
+    if name == "reference" or dtype == torch.float64 or (kind := device.type) not in ("cpu", "cuda"):
         return "reference"
-    if any(name in names for names in OFFERED[op].values()):
+    if name != "auto" and any(name in names for names in OFFERED[op].values()):
         if reason := _why_not_on(name, device):
             raise ValueError(f"{op}: the {name} back end cannot take tensors on {device}: {reason}")
         return name
-    if device.type == "cuda" and op in _UNORDERED_SUMS and torch.are_deterministic_algorithms_enabled():
+    if kind == "cuda" and op in _UNORDERED_SUMS and torch.are_deterministic_algorithms_enabled():
         return "reference"
     return _fastest(op, device)
 

@@ -2,6 +2,7 @@
 
 An op is three entries in `torch.ops.vtgfast`. `NAME` has the public arguments, picks a back end and
 carries the gradient. `NAME_forward` and `NAME_backward` are opaque to torch.compile and run the kernels.
+While nothing would see the difference, eager calls go straight to the functions behind them.
 """
 
 import contextlib
@@ -13,10 +14,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from vtgfast.ops import backends, checks, ranges
+from vtgfast.ops import backends, checks, ranges, shortcut
 
 _LIBRARY = torch.library.Library("vtgfast", "DEF")
 _PACKAGES = {"cpu": "vtgfast.ops.cpu", "triton": "vtgfast.kernels", "cuda": "vtgfast.ops.cuda"}
+_NOTHING = contextlib.nullcontext()
 
 Tensors = Sequence[Tensor | None]
 
@@ -81,7 +83,20 @@ class FusedOp:
             if self._gradient:
                 return _Differentiated.apply(self, backend, options, *inputs)
             inputs = [x if x is None else x.detach() for x in inputs]
-        return self._forward_op(backend, inputs, False, *options)[0]
+        return self._forward(backend, inputs, False, options)[0]
+
+    def _forward(self, backend: str, inputs: Tensors, training: bool, options: tuple[Any, ...]) -> Any:
+        direct = shortcut.unobserved(inputs) and shortcut.plain_cpu(inputs)
+        return (self._run_forward if direct else self._forward_op)(backend, inputs, training, *options)
+
+    def _backward(
+        self, backend: str, inputs: Tensors, saved: Any, grads: Tensors, needs: Any, options: tuple[Any, ...]
+    ) -> Any:
+        tensors = (*inputs, *saved, *grads)
+        direct = shortcut.unobserved(tensors) and shortcut.plain_cpu(tensors)
+        return (self._run_backward if direct else self._backward_op)(
+            backend, inputs, saved, grads, needs, *options
+        )
 
     def _allocate(self, backend: str, inputs: Tensors, training: bool, *options: Any) -> Any:
         return _kernels(backend, self.name).allocate(inputs, training, *options)
@@ -106,12 +121,17 @@ class FusedOp:
 
 
 def public_op(schema: str) -> Callable[[Callable[..., Any]], Any]:
-    """Register the decorated function, which calls a `FusedOp`, and replace it with the registered op."""
+    """Register the decorated function, which calls a `FusedOp`, and send its calls to the registered op."""
 
     def register(function: Callable[..., Any]) -> Any:
         name = _LIBRARY.define(schema)
         _LIBRARY.impl(name, function, "CompositeImplicitAutograd")
-        return getattr(torch.ops.vtgfast, name).default
+        registered = getattr(torch.ops.vtgfast, name).default
+
+        def call(*arguments: Any) -> Any:
+            return (function if shortcut.unobserved(arguments) else registered)(*arguments)
+
+        return call
 
     return register
 
@@ -119,7 +139,7 @@ def public_op(schema: str) -> Callable[[Callable[..., Any]], Any]:
 class _Differentiated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: FusedOp, backend: str, options: tuple[Any, ...], *inputs: Any) -> Any:
-        outputs, saved = op._forward_op(backend, inputs, True, *options)
+        outputs, saved = op._forward(backend, inputs, True, options)
         ctx.call = op, backend, options
         ctx.save_for_backward(*inputs, *saved)
         ctx.set_materialize_grads(False)
@@ -138,7 +158,7 @@ class _Differentiated(torch.autograd.Function):
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
         inputs, saved = tensors[: len(needs)], tensors[len(needs) :]
-        found = iter(op._backward_op(backend, inputs, saved, grads, needs, *options))
+        found = iter(op._backward(backend, inputs, saved, grads, needs, options))
         return None, None, None, *(next(found) if needed else None for needed in needs)
 
 
@@ -162,16 +182,16 @@ def _kernels(backend: str, op: str) -> Kernels:
 
 
 def _contiguous(tensors: Tensors) -> list[Any]:
-    # A compiler may hand over another layout than the one it traced.
-    return [x if x is None else x.contiguous() for x in tensors]
+    # A compiler may hand over another layout than the one it traced, and DLPack drops a lazy negation.
+    return [x if x is None else x.contiguous().resolve_neg() for x in tensors]
 
 
 def _on_device(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    return torch.cuda.device(x.device.index) if x.is_cuda else contextlib.nullcontext()
+    return torch.cuda.device(x.device.index) if x.is_cuda else _NOTHING
 
 
 def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    device_type = x.device.type
+    device_type = "cpu" if x.is_cpu else x.device.type
     if checks.autocasting(device_type):
         return torch.autocast(device_type, enabled=False)
-    return contextlib.nullcontext()
+    return _NOTHING

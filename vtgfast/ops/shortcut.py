@@ -1,0 +1,33 @@
+"""When a call may go round PyTorch's dispatcher, which costs more than a small kernel does."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+
+# The keys of an ordinary CPU tensor in an ordinary thread. A tracer, a dispatch mode, a functorch transform,
+# a fake tensor or a lazily negated view each adds another.
+_UNUSUAL = ~(
+    DispatchKeySet(DispatchKey.CPU)
+    .add(DispatchKey.AutogradCPU)
+    .add(DispatchKey.AutocastCPU)
+    .add(DispatchKey.ADInplaceOrView)
+    .add(DispatchKey.BackendSelect)
+    .raw_repr()
+)
+
+
+def unobserved(arguments: Iterable[object]) -> bool:
+    """True if no compiler, tracer, mode, tensor subclass or profiler expects to see an op on `arguments`."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.overrides.has_torch_function(arguments)
+        or torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL
+        or torch.autograd._profiler_enabled()
+    )
+
+
+def plain_cpu(tensors: Iterable[Tensor | None]) -> bool:
+    """True if the dispatcher would hand `tensors` to a CPU kernel as they are."""
+    return not any(torch._C._dispatch_keys(x).raw_repr() & _UNUSUAL for x in tensors if x is not None)
