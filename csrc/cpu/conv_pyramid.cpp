@@ -62,23 +62,38 @@ void interleave_taps(const float* taps, int64_t rows, int64_t width, float* __re
   }
 }
 
+// Calls `body(channels)` on each thread's share of a weight, which is whole panels.
+template <typename Body>
+void share_channels(int64_t count, int threads, const Body& body) {
+  threads = threads_for(count * count * kPackingInRows, threads);
+  parallel_for(threads, threads, [&](int64_t task) {
+    if (const Range own = share(count, threads, task, kPanelWidth); own.size() > 0) body(own);
+  });
+}
+
 // [2 D, D], from pairs to channels.
 void pack_forward(const float* weight, const Panels& panels, int threads) {
   const int64_t width = panels.columns;
-  parallel_for(threads_for(2 * width * width * kPackingInRows, threads), panels.count(), [&](int64_t panel) {
-    const Range channels{panel * kPanelWidth, std::min((panel + 1) * kPanelWidth, width)};
+  share_channels(width, threads, [&](Range own) {
     const Scratch taps(kPanelWidth * 2 * width);
-    separate_taps(weight + channels.begin * 2 * width, channels.size(), width, taps.data());
-    panels.slice(channels).pack(transposed({taps.data(), 2 * width}));
+    for (int64_t first = own.begin; first < own.end; first += kPanelWidth) {
+      const Range panel{first, std::min(first + kPanelWidth, own.end)};
+      separate_taps(weight + first * 2 * width, panel.size(), width, taps.data());
+      panels.slice(panel).pack(transposed({taps.data(), 2 * width}));
+    }
   });
 }
 
 // [D, 2 D], from channels to pairs.
-void pack_backward(const float* weight, const Panels& panels) {
+void pack_backward(const float* weight, const Panels& panels, int threads) {
   const int64_t width = panels.depth;
-  const Scratch taps(2 * width * width);
-  separate_taps(weight, width, width, taps.data());
-  panels.pack(plain({taps.data(), 2 * width}));
+  const Scratch memory(2 * width * width);
+  const Rows taps{memory.data(), 2 * width};
+  share_channels(width, threads, [&](Range own) {
+    separate_taps(weight + own.begin * 2 * width, own.size(), width, taps[own.begin]);
+  });
+  share_channels(2 * width, threads,
+                 [&](Range own) { panels.slice(own).pack(plain(taps.from(0, own.begin))); });
 }
 
 VTGFAST_INLINE Vec relu(Vec x) { return larger(Vec{}, x); }
@@ -175,7 +190,7 @@ void differentiate_stage(const ConvPyramid& op, const Level& level, int64_t numb
   const Stage<const float>* stage = &op.stages[level.first_stage + number];
   const Scratch packed(Panels::floats(width, 2 * width));
   const Panels weight{packed.data(), width, 2 * width};
-  if (flow.grad_pairs.data) pack_backward(stage->conv_weight, weight);
+  if (flow.grad_pairs.data) pack_backward(stage->conv_weight, weight, threads);
 
   const Chunks chunks(rows, 2 * width * width, threads);
   const Scratch per_task(chunks.count * 3 * stride);
@@ -206,7 +221,9 @@ void differentiate_stage(const ConvPyramid& op, const Level& level, int64_t numb
   const ConstRows pairs = number > 0 ? flow.pairs : ConstRows{op.x, width, level.pairs.data()};
   const Rows taps{packed.data(), 2 * width};
   gemm({width, 2 * width, rows}, transposed(flow.grad_convolved), plain(pairs), write_into(taps), threads);
-  interleave_taps(taps.data, width, width, grads.conv_weight);
+  share_channels(width, threads, [&](Range own) {
+    interleave_taps(taps[own.begin], own.size(), width, grads.conv_weight + own.begin * 2 * width);
+  });
 }
 
 }  // namespace
