@@ -74,3 +74,10 @@ def test_functionalize_and_negated_views():
     expected = vtgfast.span_argmax(start, end).score
     assert torch.equal(torch.func.functionalize(vtgfast.span_argmax)(start, end)[2], expected)
     assert torch.equal(vtgfast.span_argmax(torch._neg_view(-start), end).score, expected)
+
+
+def test_forward_mode_gets_its_tangent():
+    # With codes at -1 and 1 the result is tanh(2 z), whose slope at 0 is 2.
+    z, codebook = torch.zeros(1, 1, 1), torch.tensor([[-1.0], [1.0]])
+    _, tangent = torch.func.jvp(lambda z: vtgfast.soft_assign(z, codebook), (z,), (z + 1,))
+    assert tangent.item() == pytest.approx(2)

@@ -13,6 +13,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from vtgfast.ops import backends, checks, ranges, shortcut
 
@@ -74,6 +75,9 @@ class FusedOp:
         first = inputs[0]
         assert first is not None
         backend = backends.choose(self.name, first.device, first.dtype, requested)
+        # The kernels have no forward-mode derivative, and would silently drop a tangent.
+        if self._gradient and forward_ad._current_level >= 0:
+            backend = "reference"
         if backend not in _PACKAGES or any(x is not None and x.numel() == 0 for x in inputs):
             with _without_autocast(first):
                 return ranges.around(self.name, lambda *xs: self._reference(*xs, *options), inputs)
