@@ -103,6 +103,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--match", default="", metavar="TEXT", help="only cases with TEXT in their name, such as T7200 or bwd"
     )
+    add("--with-backward", action="store_true", help="leave out the forward pass alone, where an op has both")
     add("--no-rivals", action="store_true", help="check and time only ours")
     add("--compile", choices=("default", "max-autotune-no-cudagraphs", "off"), default="default")
     add("--jobs", type=int, help="cases prepared side by side (default: by cores and GPU memory)")
@@ -126,7 +127,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("PyTorch sees no GPU; --rehearse walks through the benchmark on the CPU")
     if args.jobs is not None and args.jobs < 1:
         parser.error("--jobs must be at least 1")
-    cases = [case for op in args.ops for case in cases_of(op, args.rehearse) if args.match in case.name]
+    cases = [case for op in args.ops for case in cases_of(op, args.rehearse)]
+    differentiated = {case.op for case in cases if case.backward and args.with_backward}
+    cases = [c for c in cases if args.match in c.name and (c.backward or c.op not in differentiated)]
     if not cases:
         parser.error(f"--match: no case has {args.match!r} in its name")
     settings = Settings(

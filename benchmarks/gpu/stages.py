@@ -86,6 +86,7 @@ def _sanitizer(setting: Setting) -> list[Step]:
         return [Step("driver alone", [*_DRIVER, "reference", "--size", "ragged"])]
     # Libraries probe the driver with calls that are meant to fail; our own launches are checked by the ops.
     tool = [_program("compute-sanitizer"), "--error-exitcode", "1", "--report-api-errors", "no"]
+    tool += ["--launch-timeout", "0"]  # importing PyTorch can outlast the default
     tool += [word for prefix in KERNEL_PREFIXES for word in ("--kernel-name", f"kns={prefix}")]
     # With the caching allocator, a stray access would land in a block that the sanitizer counts as ours.
     env = {**_ONE_THREAD, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
@@ -142,7 +143,7 @@ def _read_profile(log: str) -> str:
 def _bench(setting: Setting) -> list[Step]:
     report = setting.out / "bench.json"
     report.unlink(missing_ok=True)
-    command = [_PYTHON, "-m", "benchmarks.gpu.run", "--out", setting.out]
+    command = [_PYTHON, "-m", "benchmarks.gpu.run", "--out", setting.out, "--with-backward"]
     command += [] if setting.gpu else ["--rehearse", "--compile", "off", "--match", "bwd"]
     return [Step("benchmarks", command, lambda log: tables.summary(json.loads(report.read_bytes())))]
 

@@ -101,7 +101,13 @@ class OnGpu:
     def test_a_new_length_compiles_nothing(self, target):
         from triton.runtime.jit import JITFunction
 
-        launch = JITFunction.run
+        from vtgfast.kernels.launch import Kernel
+
+        launch, start = JITFunction.run, Kernel.start
+
+        def through_triton(kernel, *args):
+            kernel._compiled.clear()
+            start(kernel, *args)
 
         def kernels_used(**sizes):
             used = set()
@@ -113,7 +119,10 @@ class OnGpu:
 
             sizes = {axis: size for axis, size in sizes.items() if axis in self.op.defaults}
             case = self.op.case(dtype=torch.float16, **sizes)
-            with mock.patch.object(JITFunction, "run", recording):
+            with (
+                mock.patch.object(JITFunction, "run", recording),
+                mock.patch.object(Kernel, "start", through_triton),
+            ):
                 run(self.op.bind(self.op.public, case), case, "cuda")
             return used
 

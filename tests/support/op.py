@@ -157,7 +157,7 @@ class DifferentiableOp(Op):
             zeroed = case.padded(name.removeprefix("gradient of "), found, 0)
             assert torch.equal(found.nan_to_num(1), zeroed.nan_to_num(1)), f"padding is not 0 in {where}"
 
-            fits = ...
+            fits = ~(exact[name].abs() >= 0.9 * torch.finfo(found.dtype).max)
             if nudged is not None:
                 doubt = accuracy.rms(nudged[name] - exact[name])
                 fits = exact[name].abs() + 8 * doubt < 0.9 * torch.finfo(found.dtype).max

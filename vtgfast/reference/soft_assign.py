@@ -1,3 +1,4 @@
+import torch
 from torch import Tensor
 
 from vtgfast.reference.codebook_assign import project_codes, relative_distances
@@ -16,4 +17,7 @@ def soft_assign(
     """Replace each frame by a mixture of the codes, weighted by how near they are."""
     codes = project_codes(codebook, weight, bias)
     distances = relative_distances(widen(zero_padding(z, mask)), codes)
-    return zero_padding((-distances / temperature).softmax(-1) @ codes, mask).to(z.dtype)
+    # Measured from the nearest code, so that a tiny temperature cannot make every logit infinite.
+    excess = distances - distances.detach().amin(-1, keepdim=True)
+    weights = (excess * -min(1 / temperature, torch.finfo(excess.dtype).max)).softmax(-1)
+    return zero_padding(weights @ codes, mask).to(z.dtype)
