@@ -100,7 +100,6 @@ class OnGpu:
     @only(lambda target: target.on_gpu and target.backend == "triton")
     def test_a_new_length_compiles_nothing(self, target):
         from triton.runtime.jit import JITFunction
-
         from vtgfast.kernels.launch import Kernel
 
         launch, start = JITFunction.run, Kernel.start
