@@ -32,13 +32,6 @@ def any_of(flags: Block) -> Block:
 
 
 @triton.jit
-def last_to_arrive(counter: Pointer, programs: Block) -> Block:
-    """True in one of the `programs` that share a zeroed counter; that one sees all that the others stored."""
-    tl.debug_barrier()
-    return tl.atomic_add(counter.to(tl.pointer_type(tl.int32)), 1, sem="acq_rel") == programs - 1
-
-
-@triton.jit
 def load(matrix: Pointer, rows: Block, real: Block, columns: Block, width: Block) -> Block:
     """A tile, with zeros past the last column and in rows that are not `real`."""
     inside = real[:, None] & (columns < width)[None, :]
@@ -69,22 +62,6 @@ def load_vector(vector: Pointer, columns: Block, WIDTH: tl.constexpr) -> Block:
 @triton.jit
 def add_to_vector(vector: Pointer, columns: Block, WIDTH: tl.constexpr, values: Block) -> None:
     tl.atomic_add(vector + columns, values, columns < WIDTH, sem="relaxed")
-
-
-@triton.jit
-def exp2(x: Block) -> Block:
-    """One instruction: results under 2^-126 are zero."""
-    if INTERPRETED:
-        return tl.exp2(x)
-    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
-
-
-@triton.jit
-def sigmoid(x: Block) -> Block:
-    denominator = 1 + exp2(x * -1.4426950408889634)
-    if INTERPRETED:
-        return 1 / denominator
-    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [denominator], tl.float32, True, 1)
 
 
 @triton.jit

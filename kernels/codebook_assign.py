@@ -8,12 +8,11 @@ from torch import Tensor
 
 from . import blocks
 from .blocks import Pointer
-from .codes import allocate_codes, products, project, project_backward, whole, zeroed_gradient
-from .launch import Kernel, cdiv, floats, padded_width, split
-from .ranks import HIGHEST
+from .codes import allocate_codes, products, project, project_backward, whole
+from .launch import Kernel, cdiv, floats, padded_width, split, zeroed
 from .tiles import gpu, tile
 
-_MOST_RUNS = tl.constexpr(8)
+_ROWS = 16  # frames a program, in the kernels that only move data
 
 
 @Kernel
@@ -54,8 +53,8 @@ def codebook_assign_search(
         lane = tl.min(tl.where(distance == low[:, None], lanes[None, :], BN), 1)
         best = tl.where(low < least, first + lane, best)
         least = tl.where(low < least, low, least)
-    tl.store(distances + part * M + rows, least, rows < M)
-    tl.store(nearest + part * M + rows, best, rows < M)
+    tl.store(distances + part * M + rows, least, real)
+    tl.store(nearest + part * M + rows, best, real)
 
 
 @Kernel
@@ -84,11 +83,12 @@ def codebook_assign_gather(
     index, programs = blocks.program(), tl.num_programs(0)
     rows = index * BM + tl.arange(0, BM)
     real = blocks.real_rows(mask, rows, rows < M)
-    parts = tl.arange(0, _MOST_RUNS)[:, None]
-    searched = (parts < runs) & (rows < M)[None, :]
-    lows = tl.load(distances + parts * M + rows[None, :], searched, other=float("inf"))
-    bests = tl.load(nearest + parts * M + rows[None, :], searched, other=HIGHEST)
-    best = tl.min(tl.where(lows == tl.min(lows, 0)[None, :], bests, HIGHEST), 0)
+    least = tl.full((BM,), float("inf"), tl.float32)
+    best = tl.zeros((BM,), tl.int32)
+    for part in range(runs):
+        low = tl.load(distances + part * M + rows, real, other=float("inf"))
+        best = tl.where(low < least, tl.load(nearest + part * M + rows, real, other=0), best)
+        least = tl.where(low < least, low, least)
     tl.store(indices + rows, tl.where(real, best, -1), rows < M)
     tl.store(chosen + rows, tl.where(real, best, -1), rows < M)
     tl.atomic_add(counts + best, 1, real, sem="relaxed")
@@ -104,7 +104,8 @@ def codebook_assign_gather(
     tl.store(partials + programs + index, tl.sum(real.to(tl.float32)))
 
     # The last program to finish adds the partial sums, in a fixed order.
-    if blocks.last_to_arrive(finished, programs):
+    tl.debug_barrier()
+    if tl.atomic_add(finished, 1, sem="acq_rel") == programs - 1:
         total = tl.zeros((1024,), tl.float32)
         frames = tl.zeros((1024,), tl.float32)
         for first in range(0, programs, 1024):
@@ -168,7 +169,7 @@ def forward(inputs: Any, outputs: list[Tensor], saved: list[Tensor]) -> None:
 
     t = tile("codebook_assign_search", z)
     t = t._replace(k=padded_width(D) if t.k >= D else min(t.k, 64))
-    runs, run = split(K, t.n, min(t.resident * gpu(z.device).processors // cdiv(M, t.m), _MOST_RUNS.value))
+    runs, run = split(K, t.n, min(t.resident * gpu(z.device).processors // cdiv(M, t.m), 8))
     distances, nearest, finished = floats(z, runs, M), chosen.new_empty(runs, M), chosen.new_empty(())
     codebook_assign_search(
         cdiv(M, t.m) * runs,
@@ -176,33 +177,29 @@ def forward(inputs: Any, outputs: list[Tensor], saved: list[Tensor]) -> None:
         **t.constants(),
     )
 
-    t = tile("codebook_assign_gather", z)
-    programs = cdiv(M, t.m)
+    programs = cdiv(M, _ROWS)
     codebook_assign_gather(
         programs,
         *(z, codes, mask, distances, nearest, floats(z, 2, programs), finished, *outputs, chosen, slope),
-        *(M, runs, D, t.m, min(padded_width(D), t.n)),
-        **t.options(),
+        *(M, runs, D, _ROWS, min(padded_width(D), 256)),
     )
 
 
 def backward(inputs: Any, saved: list[Tensor], grads: Any, needs: list[bool]) -> list[Tensor | None]:
     z, codebook, weight, bias, _ = inputs
-    codes, _norms, chosen, slope = saved
+    codes, _, chosen, slope = saved
     _, d_quantized, d_codebook_loss, d_commitment_loss, _ = grads
     M, D = chosen.numel(), z.shape[2]
     reaches_codes = any(needs[1:]) and (d_quantized is not None or d_codebook_loss is not None)
-    d_codes, _, arrivals = zeroed_gradient(z, codebook) if reaches_codes else (None, None, None)
+    d_codes = zeroed(z, codes.numel())[0] if reaches_codes else None
     d_z = torch.empty_like(z) if needs[0] and d_commitment_loss is not None else None
 
-    t = tile("codebook_assign_scatter", z)
-    width = min(padded_width(D), t.n)
+    width = min(padded_width(D), 128)
     codebook_assign_scatter(
-        cdiv(M, t.m) * cdiv(D, width),
+        cdiv(M, _ROWS) * cdiv(D, width),
         *(z, codes, chosen, slope, d_quantized, d_codebook_loss, d_commitment_loss, d_z, d_codes),
-        *(M, D, t.m, width),
-        **t.options(),
+        *(M, D, _ROWS, width),
     )
-    if d_codes is None or arrivals is None:
+    if d_codes is None:
         return [d_z, None, None, None, None]
-    return [d_z, *project_backward(d_codes, None, arrivals, codes, codebook, weight, bias), None]
+    return [d_z, *project_backward(d_codes, codebook, weight, bias), None]

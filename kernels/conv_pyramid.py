@@ -136,17 +136,6 @@ def conv_pyramid_pack(
             place += T >> DEPTHS[level]
 
 
-@triton.jit
-def _vectors(vectors: Pointer, stage: Block, columns: Block, D: tl.constexpr) -> tuple[Block, Block, Block]:
-    """A stage's convolution bias, and its LayerNorm's weight and bias, as rows."""
-    at, inside = vectors + stage * 3 * D + columns[None, :], columns[None, :] < D
-    return (
-        tl.load(at, inside, other=0.0).to(tl.float32),
-        tl.load(at + D, inside, other=0.0).to(tl.float32),
-        tl.load(at + 2 * D, inside, other=0.0).to(tl.float32),
-    )
-
-
 @Kernel
 def conv_pyramid_stage(
     lengths: Pointer,
@@ -181,7 +170,6 @@ def conv_pyramid_stage(
     samples, times = _positions(first, T >> depth, BM)
     inside = rows < B * (T >> depth)
     real = times < _needed(_length(lengths, samples, B, T), depth, last)
-    bias, gain, shift = _vectors(vectors, stage, columns, D)  # early, to arrive during the product
 
     if PRODUCT:
         weight, source = weights + stage.to(tl.int64) * 2 * D * D, pairs + B * pair * 2 * D
@@ -192,7 +180,8 @@ def conv_pyramid_stage(
         total = blocks.load(sums, B * row + rows, real, columns, D)
 
     if EPILOGUE:
-        total += bias
+        vectors += stage * 3 * D
+        total += blocks.load_vector(vectors, columns, D)[None, :]
         centred = tl.where(columns[None, :] < D, total - tl.sum(total, 1)[:, None] / D, 0.0)
         spread = tl.rsqrt(tl.sum(centred * centred, 1) / D + _EPSILON)
         # Rounded before the weight, so that the backward pass finds the very same signs at the ReLU.
@@ -200,7 +189,7 @@ def conv_pyramid_stage(
         if normed is not None:
             blocks.store(normed, B * row + rows, real, columns, D, unit)
             tl.store(spreads + B * row + rows, spread, real)
-        value = unit.to(tl.float32) * gain + shift
+        value = _affine(unit, vectors, columns, D)
         value = tl.where(real[:, None] & ~(value < 0), value, 0.0)
         if depth == last:
             target, places, kept = features, samples * P + place + times, inside
@@ -212,6 +201,12 @@ def conv_pyramid_stage(
         blocks.store(target, places, kept, columns, D, value)
     else:
         blocks.store(sums, B * row + rows, real, columns, D, total)
+
+
+@triton.jit
+def _affine(unit: Block, vectors: Pointer, columns: Block, D: tl.constexpr) -> Block:
+    weight = blocks.load_vector(vectors + D, columns, D)[None, :]
+    return unit.to(tl.float32) * weight + blocks.load_vector(vectors + 2 * D, columns, D)[None, :]
 
 
 @Kernel
@@ -252,8 +247,6 @@ def conv_pyramid_stage_backward(
     times = 2 * halves + tap
     rows = B * row + samples * size + times
     real = times < _needed(_length(lengths, samples, B, T), depth, last)
-    _, gain, shift = _vectors(vectors, stage, columns, D)
-    unit, spread = blocks.load(normed, rows, real, columns, D), tl.load(spreads + rows, real, other=0.0)
 
     if PRODUCT:
         total = blocks.load(d_features, samples * P + place + times, real & (depth == last), columns, D)
@@ -267,14 +260,15 @@ def conv_pyramid_stage_backward(
         total = blocks.load(sums, rows, real, columns, D)
 
     if EPILOGUE:
+        vectors += stage * 3 * D
         d_vectors += stage * 3 * D
-        unit = unit.to(tl.float32)
-        total = tl.where(unit * gain + shift <= 0, 0.0, total)
+        unit = blocks.load(normed, rows, real, columns, D).to(tl.float32)
+        total = tl.where(_affine(unit, vectors, columns, D) <= 0, 0.0, total)
         blocks.add_to_vector(d_vectors + D, columns, D, tl.sum(total * unit, 0))
         blocks.add_to_vector(d_vectors + 2 * D, columns, D, tl.sum(total, 0))
-        total *= gain
+        total *= blocks.load_vector(vectors + D, columns, D)[None, :]
         total -= (tl.sum(total, 1)[:, None] + unit * tl.sum(total * unit, 1)[:, None]) / D
-        total *= spread[:, None]
+        total *= tl.load(spreads + rows, real, other=0.0)[:, None]
         blocks.add_to_vector(d_vectors, columns, D, tl.sum(total, 0))
         blocks.store(d_sums, rows, (samples < B) & (times < size), columns, D, total)
     else:

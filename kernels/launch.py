@@ -11,23 +11,20 @@ from torch import Tensor
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
-_NUMBERS = (tl.int32, tl.int64, tl.float32)
 _MOST_PROGRAMS = 2**31 - 1
 
 
 class Kernel:
     """A Triton kernel over a one-dimensional grid; the other two axes stop at 65,535.
 
-    Arguments annotated with a number type are never specialised on, so a new length does not recompile.
+    Arguments annotated `tl.int32` or `tl.int64` are never specialised on, so a new length does not recompile.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        parameters = inspect.signature(function).parameters
-        self.name, self._names = function.__name__, list(parameters)
-        self._varies = [any(p.annotation is kind for kind in _NUMBERS) for p in parameters.values()]
-        numbers = [name for name, varies in zip(self._names, self._varies, strict=True) if varies]
-        self.jit = triton.jit(function, do_not_specialize=numbers)
-        self._compiled: dict[tuple[Any, ...], Any] = {}
+        parameters = inspect.signature(function).parameters.values()
+        sizes = [p.name for p in parameters if p.annotation is tl.int32 or p.annotation is tl.int64]
+        self.name = function.__name__
+        self.jit = triton.jit(function, do_not_specialize=sizes)
 
     def __call__(self, programs: int, *arguments: Any, **constants: Any) -> None:
         if programs > _MOST_PROGRAMS:
@@ -36,25 +33,7 @@ class Kernel:
             self.start(programs, arguments, constants)
 
     def start(self, programs: int, arguments: tuple[Any, ...], constants: dict[str, Any]) -> None:
-        if INTERPRETED:
-            self.jit[(programs,)](*arguments, **constants)
-            return
-        # Triton's own look-up takes longer than the launch, so it runs once for each kind of call.
-        fixed = [_kind(value) for value, varies in zip(arguments, self._varies, strict=False) if not varies]
-        key = (torch.cuda.current_device(), *fixed, *constants.items())
-        if compiled := self._compiled.get(key):
-            compiled[(programs, 1, 1)](
-                *arguments, *[constants[name] for name in self._names[len(arguments) :]]
-            )
-        else:
-            self._compiled[key] = self.jit[(programs,)](*arguments, **constants, enable_fp_fusion=True)
-
-
-def _kind(value: Any) -> Any:
-    """All that Triton specialises an argument on."""
-    if isinstance(value, Tensor):
-        return value.dtype, value.data_ptr() % 16 == 0
-    return tuple(map(_kind, value)) if isinstance(value, tuple) else value
+        self.jit[(programs,)](*arguments, **constants, enable_fp_fusion=True)
 
 
 def cdiv(size: int, step: int) -> int:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from . import blocks
 from .blocks import Block, Pointer
-from .codes import allocate_codes, padded, products, project, project_backward, whole, zeroed_gradient
+from .codes import allocate_codes, padded, products, project, project_backward, whole
 from .launch import Kernel, cdiv, floats, padded_width, split
 from .tiles import Tile, gpu, tile
 
@@ -63,8 +63,8 @@ def soft_assign_mix(
         norm = tl.load(norms + first + tl.arange(0, BN))
         closeness = 2 * products(frame, z, origin, code, codes, first, M, D) - norm[None, :]
         higher = tl.maximum(peak, tl.max(closeness, 1))
-        decay = blocks.exp2((peak - higher) * sharpness)
-        weight = blocks.exp2((closeness - higher[:, None]) * sharpness)
+        decay = tl.exp2((peak - higher) * sharpness)
+        weight = tl.exp2((closeness - higher[:, None]) * sharpness)
         mass = mass * decay + tl.sum(weight, 1)
         mixed = blocks.dot(weight, _columns_of(code, codes, first, columns, D), mixed * decay[:, None])
         peak = higher
@@ -88,13 +88,15 @@ def soft_assign_prepare(
     upstreams: Pointer,
     frames: Pointer,
     statistics: Pointer,
+    d_codes: Pointer,
     M: tl.int64,
     padded_rows: tl.int64,
+    K: tl.int32,
     D: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    """Copies the frames and their gradients to whole tiles with zeros in padding.
+    """Copies the frames and their gradients to whole tiles with zeros in padding, and clears `d_codes`.
 
     A frame's statistics are its softmax's shift and scale, and the weighted mean of its weights' gradients,
     which is d_output . output.
@@ -108,6 +110,7 @@ def soft_assign_prepare(
         total += upstream.to(tl.float32) * blocks.load(unrounded, rows, real, columns, D)
         blocks.store(frames, rows, inside, columns, D, blocks.load(z, rows, real, columns, D))
         blocks.store(upstreams, rows, inside, columns, D, upstream)
+        blocks.store(d_codes, rows, rows < K, columns, D, tl.zeros((BM, BN), tl.float32))
     tl.store(statistics + rows, tl.load(peaks + rows, real, other=float("inf")), inside)
     tl.store(statistics + padded_rows + rows, tl.load(scales + rows, real, other=0.0), inside)
     tl.store(statistics + 2 * padded_rows + rows, tl.sum(total, 1), inside)
@@ -118,14 +121,13 @@ def _softmax_backward(
     closeness: Block, d_weight: Block, peak: Block, scale: Block, expected: Block, sharpness: Block
 ) -> tuple[Block, Block]:
     """The weights, and the gradient of their logits."""
-    weight = blocks.exp2(tl.minimum(closeness - peak, 0.0) * sharpness) * scale
+    weight = tl.exp2(tl.minimum(closeness - peak, 0.0) * sharpness) * scale
     # For a code that has all the weight, the difference is rounding alone.
     return weight, tl.where(weight == 1, 0.0, weight * (d_weight - expected))
 
 
-@triton.jit
-def _frames_backward(
-    index: Block,
+@Kernel
+def soft_assign_frames_backward(
     upstreams: Pointer,
     frames: Pointer,
     codes: Pointer,
@@ -144,8 +146,8 @@ def _frames_backward(
     BK: tl.constexpr,
 ) -> None:
     """Holds some frames and walks the codes."""
-    rows, columns = blocks.tile_at(index, D, BM, BD)
-    origin, channels = index // ((D + BD - 1) // BD) * BM, tl.arange(0, BK)
+    rows, columns = blocks.tile_at(blocks.program(), D, BM, BD)
+    origin, channels = blocks.program() // ((D + BD - 1) // BD) * BM, tl.arange(0, BK)
     frame, upstream = whole(frames, origin, channels, BM, D), whole(upstreams, origin, channels, BM, D)
     peak = tl.load(statistics + rows)[:, None]
     scale = tl.load(statistics + padded_rows + rows)[:, None]
@@ -161,16 +163,14 @@ def _frames_backward(
     blocks.store(d_z, rows, rows < M, columns, D, total * slope)
 
 
-@triton.jit
-def _codes_backward(
-    index: Block,
+@Kernel
+def soft_assign_codes_backward(
     upstreams: Pointer,
     frames: Pointer,
     codes: Pointer,
     norms: Pointer,
     statistics: Pointer,
     d_codes: Pointer,
-    d_norms: Pointer,
     sharpness: tl.float32,
     slope: tl.float32,
     padded_rows: tl.int64,
@@ -184,6 +184,7 @@ def _codes_backward(
     BK: tl.constexpr,
 ) -> None:
     """Holds some codes and walks one run of the frames."""
+    index = blocks.program()
     rows, columns = blocks.tile_at(index % tiles, D, BM, BD)
     origin, channels = index % tiles // ((D + BD - 1) // BD) * BM, tl.arange(0, BK)
     code = whole(codes, origin, channels, BM, D)
@@ -211,58 +212,8 @@ def _codes_backward(
         pull += tl.sum(d_closeness.to(tl.float32), 1)
         total = blocks.dot(weight, _columns_of(upstream, upstreams, first, columns, D), total)
         total = blocks.dot(d_closeness, _columns_of(frame, frames, first, columns, D), total)
-    tl.atomic_add(d_norms + rows, -0.5 * pull, (rows < K) & (tl.min(columns) == 0), sem="relaxed")
+    total -= pull[:, None] * whole(codes, origin, columns, BM, D).to(tl.float32)
     blocks.add_to(d_codes, rows, rows < K, columns, D, total)
-
-
-@Kernel
-def soft_assign_mix_backward(
-    upstreams: Pointer,
-    frames: Pointer,
-    codes: Pointer,
-    norms: Pointer,
-    statistics: Pointer,
-    d_z: Pointer,
-    d_codes: Pointer,
-    d_norms: Pointer,
-    sharpness: tl.float32,
-    slope: tl.float32,
-    M: tl.int64,
-    padded_rows: tl.int64,
-    K: tl.int32,
-    frame_tiles: tl.int32,
-    code_tiles: tl.int32,
-    run: tl.int64,
-    D: tl.constexpr,
-    BD: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-    BK: tl.constexpr,
-) -> None:
-    """Both gradients in one launch: with few frames, neither fills the GPU alone."""
-    index, shared = blocks.program() - frame_tiles, (upstreams, frames, codes, norms, statistics)
-    if index < 0:
-        _frames_backward(
-            index + frame_tiles, *shared, d_z, sharpness, slope, M, padded_rows, K, D, BD, BM, BN, BK
-        )
-    else:
-        _codes_backward(
-            index,
-            *shared,
-            d_codes,
-            d_norms,
-            sharpness,
-            slope,
-            padded_rows,
-            K,
-            code_tiles,
-            run,
-            D,
-            BD,
-            BM,
-            BN,
-            BK,
-        )
 
 
 def _tile(kernel: str, z: Tensor) -> tuple[Tile, int]:
@@ -304,38 +255,29 @@ def backward(
     M, K, D = peaks.numel(), codebook.shape[0], z.shape[2]
     rows = padded(M)
     upstreams, frames = z.new_empty(rows, D), z.new_empty(rows, D)
-    statistics, d_z = floats(z, 3, rows), torch.empty_like(z)
-    d_codes, d_norms, arrivals = zeroed_gradient(z, codebook)
+    statistics, d_codes = floats(z, 3, rows), floats(z, K, D)
     soft_assign_prepare(
-        rows // _ROWS,
-        *(grads[0], z, unrounded, peaks, scales, mask, upstreams, frames, statistics),
-        *(M, rows, D, _ROWS, min(padded_width(D), 256)),
+        cdiv(max(rows, K), _ROWS),
+        *(grads[0], z, unrounded, peaks, scales, mask, upstreams, frames, statistics, d_codes),
+        *(M, rows, K, D, _ROWS, min(padded_width(D), 256)),
     )
+    shared = upstreams, frames, codes, norms, statistics
+    factors = _sharpness(temperature), min(2 / temperature, 3e38)
 
-    t, width = _tile("soft_assign_mix_backward", z)
-    frame_tiles = cdiv(M, t.m) * cdiv(D, width) if needs[0] else 0
-    code_tiles = cdiv(K, t.m) * cdiv(D, width)
-    # A step costs 4 products over frames and 3 over codes. Runs take as long as a walk over the codes, unless
-    # the GPU has room for more.
-    spare = t.resident * gpu(z.device).processors - frame_tiles
-    runs, run = split(M, t.n, max(spare // code_tiles, cdiv(4 * M, 3 * max(K, 512))))
-    soft_assign_mix_backward(
-        frame_tiles + (runs * code_tiles if any(needs[1:]) else 0),
-        *(upstreams, frames, codes, norms, statistics, d_z, d_codes, d_norms),
-        *(
-            _sharpness(temperature),
-            min(2 / temperature, 3e38),
-            M,
-            rows,
-            K,
-            frame_tiles,
-            code_tiles,
-            run,
-            D,
-            width,
-        ),
-        **t.constants(),
-    )
+    d_z = None
+    if needs[0]:
+        t, width = _tile("soft_assign_frames_backward", z)
+        d_z = torch.empty_like(z)
+        soft_assign_frames_backward(
+            cdiv(M, t.m) * cdiv(D, width), *shared, d_z, *factors, M, rows, K, D, width, **t.constants()
+        )
     if not any(needs[1:]):
         return [d_z, None, None, None, None]
-    return [d_z, *project_backward(d_codes, d_norms, arrivals, codes, codebook, weight, bias), None]
+
+    t, width = _tile("soft_assign_codes_backward", z)
+    tiles = cdiv(K, t.m) * cdiv(D, width)
+    runs, run = split(M, t.n, t.resident * gpu(z.device).processors // tiles)
+    soft_assign_codes_backward(
+        runs * tiles, *shared, d_codes, *factors, rows, K, tiles, run, D, width, **t.constants()
+    )
+    return [d_z, *project_backward(d_codes, codebook, weight, bias), None]

@@ -21,17 +21,13 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     resident: int = 1  # programs to aim for on each multiprocessor, where a sum can be cut into runs
-    registers: int | None = None  # a cap a thread, so that more programs share a multiprocessor
 
-    def options(self) -> dict[str, int | None]:
-        return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": self.registers}
-
-    def constants(self) -> dict[str, int | None]:
-        return {"BM": self.m, "BN": self.n, "BK": self.k, **self.options()}
+    def constants(self) -> dict[str, int]:
+        return {"BM": self.m, "BN": self.n, "BK": self.k, "num_warps": self.warps, "num_stages": self.stages}
 
 
 class Choices(NamedTuple):
-    hopper: Tile  # half types on compute capability 9.0, tuned on an H100
+    hopper: Tile  # half types on compute capability 9.0
     half: Tile  # half types elsewhere; this and `single` fit 99 KB of shared memory
     single: Tile  # float32
 
@@ -42,29 +38,30 @@ class Gpu(NamedTuple):
 
 
 TILES = {
-    "word_gate_project": Choices(Tile(128, 128, 64, 4, 3), Tile(128, 128, 32, 8, 3), Tile(64, 64, 32, 4, 3)),
-    "word_gate_score": Choices(Tile(1, 512, 1, 1, 1), Tile(2, 512, 1, 1, 1), Tile(2, 512, 1, 1, 1)),
-    "word_gate_apply": Choices(Tile(64, 128, 1, 4, 1), Tile(64, 64, 1, 4, 1), Tile(32, 64, 1, 4, 1)),
-    "word_gate_apply_backward": Choices(Tile(64, 128, 1, 8, 1), Tile(32, 64, 1, 4, 1), Tile(16, 64, 1, 4, 1)),
-    "word_gate_score_backward": Choices(Tile(8, 128, 1, 1, 1), Tile(8, 128, 1, 1, 1), Tile(8, 128, 1, 1, 1)),
-    "word_gate_frames_backward": Choices(
-        Tile(128, 128, 64, 8, 3), Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 2)
+    "word_gate_project": Choices(Tile(128, 128, 64, 8, 3), Tile(128, 128, 32, 8, 3), Tile(64, 64, 32, 4, 3)),
+    "word_gate_score": Choices(Tile(4, 512, 1, 1, 1), Tile(4, 512, 1, 1, 1), Tile(4, 512, 1, 1, 1)),
+    "word_gate_apply": Choices(Tile(64, 64, 32, 4, 1), Tile(64, 64, 32, 4, 1), Tile(32, 64, 32, 4, 1)),
+    "word_gate_apply_backward": Choices(
+        Tile(64, 64, 32, 4, 1), Tile(32, 64, 32, 4, 1), Tile(32, 64, 32, 4, 1)
     ),
+    "word_gate_score_backward": Choices(Tile(8, 128, 1, 1, 1), Tile(8, 128, 1, 1, 1), Tile(8, 128, 1, 1, 1)),
     "word_gate_words_backward": Choices(
         Tile(64, 64, 64, 4, 4), Tile(64, 64, 64, 4, 3), Tile(64, 64, 32, 4, 2)
     ),
-    "codes_project": Choices(Tile(16, 256, 64, 4, 3), Tile(16, 128, 64, 4, 3), Tile(16, 128, 32, 4, 2)),
-    "codes_backward": Choices(Tile(64, 64, 128, 8, 1), Tile(32, 64, 64, 4, 1), Tile(32, 64, 32, 4, 1)),
-    "codebook_assign_search": Choices(
-        Tile(128, 128, 256, 8, 2), Tile(64, 32, 256, 4, 2), Tile(64, 64, 32, 4, 3)
+    "word_gate_frames_backward": Choices(
+        Tile(128, 128, 64, 8, 3), Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 2)
     ),
-    "codebook_assign_gather": Choices(Tile(16, 256, 1, 4, 1), Tile(16, 256, 1, 4, 1), Tile(16, 256, 1, 4, 1)),
-    "codebook_assign_scatter": Choices(
-        Tile(16, 128, 1, 4, 1), Tile(16, 128, 1, 4, 1), Tile(16, 128, 1, 4, 1)
+    "codes_project": Choices(Tile(16, 256, 64, 4, 3), Tile(16, 128, 64, 4, 3), Tile(16, 128, 32, 4, 2)),
+    "codes_backward": Choices(Tile(32, 32, 128, 4, 3), Tile(32, 32, 128, 4, 3), Tile(32, 32, 64, 4, 2)),
+    "codebook_assign_search": Choices(
+        Tile(128, 64, 256, 8, 2), Tile(64, 32, 256, 4, 2), Tile(64, 64, 32, 4, 3)
     ),
     "soft_assign_mix": Choices(Tile(64, 64, 256, 4, 2), Tile(32, 32, 256, 4, 2), Tile(32, 32, 32, 8, 2)),
-    "soft_assign_mix_backward": Choices(
-        Tile(128, 32, 256, 8, 2), Tile(32, 32, 256, 4, 2), Tile(32, 16, 32, 8, 1)
+    "soft_assign_frames_backward": Choices(
+        Tile(64, 64, 256, 4, 2), Tile(32, 32, 256, 4, 2), Tile(32, 32, 32, 8, 1)
+    ),
+    "soft_assign_codes_backward": Choices(
+        Tile(128, 32, 256, 8, 3), Tile(32, 32, 256, 4, 2), Tile(32, 16, 32, 8, 1)
     ),
     "conv_pyramid_stage": Choices(Tile(64, 256, 64, 8, 3), Tile(32, 256, 32, 4, 3), Tile(32, 256, 16, 8, 2)),
     "conv_pyramid_stage_backward": Choices(

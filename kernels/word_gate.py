@@ -4,8 +4,8 @@
     scores[t, n] = p . tanh(keys[t] + queries[n])
     output = frames * sigmoid(softmax(scores) gates + b_g)
 
-Keys, queries and gates are float32, so large features cannot overflow a half type. Scores are stored as
-[B, runs of 32 words, T rounded up to 16, 32], with -inf in all padding, so that readers need no word mask.
+Everything between the inputs and the output is float32, so large features cannot overflow a half type.
+Scores are stored as [B, N, T rounded up to 16], so that a word's run of frames is one aligned load.
 The gradients of the queries and the gates are summed in `sum_projections` [2, B * N, D].
 """
 
@@ -21,7 +21,6 @@ from .blocks import Block, Pointer, Pointers
 from .launch import INTERPRETED, Kernel, cdiv, floats, padded_width, split, zeroed
 from .tiles import gpu, tile
 
-_RUN = tl.constexpr(32)  # words
 _NARROWED = tl.constexpr(4096)  # float32 sums that a program rounds to their gradient's dtype
 
 
@@ -45,27 +44,32 @@ def _tanh(x: Block, EXACT: tl.constexpr) -> Block:
 
 
 @triton.jit
+def _dot(a: Block, b: Block, total: Block, EXACT: tl.constexpr) -> Block:
+    # TF32 has float16's precision and float32's range.
+    return tl.dot(a, b, total, input_precision="tf32x3" if EXACT else "tf32")
+
+
+@triton.jit
 def _frames_of(index: Block, frame_mask: Pointer, T: Block, BM: tl.constexpr) -> tuple[Block, ...]:
     """A tile of one sample's frames: the sample, their times, their rows in [B * T], and which are real."""
     tiles = tl.cdiv(T, BM)
-    sample = (index // tiles).to(tl.int64)
-    times = index % tiles * BM + tl.arange(0, BM)
+    sample = (index.to(tl.int32) // tiles).to(tl.int64)
+    times = index.to(tl.int32) % tiles * BM + tl.arange(0, BM)
     rows = sample * T + times
     return sample, times, rows, blocks.real_rows(frame_mask, rows, times < T)
 
 
 @triton.jit
-def _words_of(word_mask: Pointer, sample: Block, first: Block, T: Block, N: Block) -> tuple[Block, ...]:
-    """A run of one sample's words: their rows in [B * N], which are real, and where their scores start."""
-    words = first + tl.arange(0, _RUN)
-    rows = sample * N + words
-    origin = (sample * tl.cdiv(N, _RUN) + first // _RUN) * tl.cdiv(T, 16) * (16 * _RUN)
-    return rows, blocks.real_rows(word_mask, rows, words < N), origin
-
-
-@triton.jit
-def _through_last(spoken: Block) -> Block:
-    return tl.max(tl.where(spoken, tl.arange(0, _RUN) + 1, 0))
+def _word_count(word_mask: Pointer, sample: Block, N: Block) -> Block:
+    """One past the last real word."""
+    count = N
+    if word_mask is not None:
+        count = N * 0
+        for first in range(0, N, 32):
+            words = first + tl.arange(0, 32)
+            real = blocks.real_rows(word_mask, sample * N + words, words < N)
+            count = tl.maximum(count, tl.max(tl.where(real, words + 1, 0)))
+    return count
 
 
 @Kernel
@@ -90,7 +94,7 @@ def word_gate_project(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
-    """All three projections. Rows of padding are zero."""
+    """All three projections. Rows of padding are left unwritten."""
     index = blocks.program()
     of_words, of_queries = index < 2 * word_tiles, index < word_tiles
     rows, columns = blocks.tile_at(tl.where(of_words, index % word_tiles, index - 2 * word_tiles), D, BM, BN)
@@ -105,7 +109,7 @@ def word_gate_project(
         x, weight, result = words, w_g, gates
     total = blocks.rows_by_rows(x, rows, inside, weight, columns, columns < D, inner, BK, blocks.any_of(real))
     total += tl.load(b + columns, (columns < D) & of_queries, other=0.0).to(tl.float32)[None, :]
-    blocks.store(result, rows, inside, columns, D, tl.where(real[:, None], total, 0.0))
+    blocks.store(result, rows, real, columns, D, total)
 
 
 @Kernel
@@ -116,83 +120,99 @@ def word_gate_score(
     frame_mask: Pointer,
     word_mask: Pointer,
     scores: Pointer,
-    norms: Pointer,
     T: tl.int32,
     N: tl.int32,
     D: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    """Holds a few whole frames and walks the words. `norms` is the log of each softmax's denominator."""
-    sample, times, rows, real = _frames_of(tl.program_id(0), frame_mask, T, BM)
-    columns, lanes = tl.arange(0, BN)[None, :], tl.arange(0, _RUN)
-    key = blocks.load(keys, rows, times < T, tl.arange(0, BN), D)
-    weight = tl.load(p + columns, columns < D, other=0.0).to(tl.float32)
-    peak, mass = tl.full((BM,), -3e38, tl.float32), tl.zeros((BM,), tl.float32)
-    for first in range(0, N, _RUN):
-        query_at = queries + (sample * N + first) * D + columns
-        query = tl.load(query_at, columns < D, other=0.0)
-        _, spoken, origin = _words_of(word_mask, sample, first, T, N)
-        count = tl.where(blocks.any_of(real), _through_last(spoken), 0)
-        score = tl.zeros((BM, _RUN), tl.float32)
+    """Holds a few whole frames and walks the words. Scores of padding are left undefined."""
+    sample, times, rows, real = _frames_of(blocks.program(), frame_mask, T, BM)
+    count = _word_count(word_mask, sample, N)
+    if blocks.any_of(real):
+        columns = tl.arange(0, BN)
+        key = blocks.load(keys, rows, real, columns, D)
+        weight = blocks.load_vector(p, columns, D)[None, :]
+        pitch = tl.cdiv(T, 16) * 16
+        query_at = queries + sample * N * D + columns[None, :]
+        score_at = scores + sample * N * pitch + times
+        query = tl.load(query_at, columns[None, :] < D, other=0.0)
         for word in range(count):
             query_at += D
-            upcoming = tl.load(query_at, (columns < D) & (word + 1 < count), other=0.0)
+            upcoming = tl.load(query_at, (columns[None, :] < D) & (word + 1 < count), other=0.0)
             hidden = _tanh(key + query, p.dtype.element_ty == tl.float32)
-            score = tl.where(lanes[None, :] == word, tl.sum(hidden * weight, 1)[:, None], score)
+            tl.store(score_at, tl.sum(hidden * weight, 1), times < T)
+            score_at += pitch
             query = upcoming
-        score = tl.where(real[:, None] & spoken[None, :], score, float("-inf"))
-        blocks.store(scores + origin, times, times < T, lanes, _RUN, score)
-        higher = tl.maximum(peak, tl.max(score, 1))
-        mass = mass * tl.exp(peak - higher) + tl.sum(tl.exp(score - higher[:, None]), 1)
-        peak = higher
-    tl.store(norms + rows, tl.where(mass == 0, 0.0, peak + tl.log(mass)), times < T)
 
 
 @triton.jit
 def _load_words(
     scores: Pointer,
-    norm: Block,
     gates: Pointer,
     word_mask: Pointer,
     sample: Block,
-    first: Block,
     times: Block,
+    real: Block,
+    words: Block,
     columns: Block,
     T: Block,
     N: Block,
     D: tl.constexpr,
-    DTYPE: tl.constexpr,
-) -> tuple[Block, Block, Block]:
-    """A run of words' softmax weights; their gates in DTYPE; and the factor that those were shrunk by."""
-    rows, spoken, origin = _words_of(word_mask, sample, first, T, N)
-    places = times.to(tl.int64)[:, None] * _RUN + tl.arange(0, _RUN)[None, :]
-    score = tl.load(scores + origin + places, times[:, None] < T, other=float("-inf"))
-    gate = blocks.load(gates, rows, spoken, columns, D)
-    shrunk = 1.0
-    if DTYPE == tl.float16:
-        shrunk = tl.maximum(tl.max(tl.abs(gate)) / 32768, 1.0)
-        gate *= 1 / shrunk
-    return tl.exp(score - norm[:, None]), gate.to(DTYPE), shrunk
+) -> tuple[Block, ...]:
+    """Some words' scores (-inf in padding) and gates, which words are real, and where the scores are."""
+    rows = sample * N + words
+    spoken = blocks.real_rows(word_mask, rows, words < N)
+    places = rows[None, :] * (tl.cdiv(T, 16) * 16) + times[:, None]
+    score = tl.load(scores + places, real[:, None] & spoken[None, :], other=float("-inf"))
+    return score, blocks.load(gates, rows, spoken, columns, D), spoken, places
 
 
 @triton.jit
-def _mix(weight: Block, gate: Block, shrunk: Block) -> Block:
-    return blocks.dot(weight, gate, tl.zeros((weight.shape[0], gate.shape[1]), tl.float32)) * shrunk
+def _attend(
+    scores: Pointer,
+    gates: Pointer,
+    word_mask: Pointer,
+    sample: Block,
+    times: Block,
+    real: Block,
+    columns: Block,
+    T: Block,
+    N: Block,
+    D: tl.constexpr,
+    BK: tl.constexpr,
+    EXACT: tl.constexpr,
+) -> tuple[Block, Block, Block]:
+    """softmax(scores) gates, online, with the softmax's shift and scale. With no real word it is 0."""
+    peak = tl.full(times.shape, -3e38, tl.float32)
+    mass = tl.zeros(times.shape, tl.float32)
+    mixed = tl.zeros((times.shape[0], columns.shape[0]), tl.float32)
+    for first in range(0, N, BK):
+        words = first + tl.arange(0, BK)
+        score, gate, _, _ = _load_words(
+            scores, gates, word_mask, sample, times, real, words, columns, T, N, D
+        )
+        higher = tl.maximum(peak, tl.max(score, 1))
+        decay = tl.exp(peak - higher)
+        weight = tl.exp(score - higher[:, None])
+        mass = mass * decay + tl.sum(weight, 1)
+        mixed = _dot(weight, gate, mixed * decay[:, None], EXACT)
+        peak = higher
+    scale = 1 / tl.maximum(mass, 1.0)
+    return mixed * scale[:, None], peak, scale
 
 
 @triton.jit
 def _opening(mixed: Block, b_g: Pointer, columns: Block, D: tl.constexpr) -> Block:
     if b_g is not None:
         mixed += blocks.load_vector(b_g, columns, D)[None, :]
-    return blocks.sigmoid(mixed)
+    return 1 / (1 + tl.exp(-mixed))
 
 
 @Kernel
 def word_gate_apply(
     frames: Pointer,
     scores: Pointer,
-    norms: Pointer,
     gates: Pointer,
     b_g: Pointer,
     frame_mask: Pointer,
@@ -203,20 +223,17 @@ def word_gate_apply(
     D: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
+    BK: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = frames.dtype.element_ty
+    EXACT: tl.constexpr = frames.dtype.element_ty == tl.float32
     ACROSS: tl.constexpr = (D + BN - 1) // BN
     sample, times, rows, real = _frames_of(tl.program_id(0) // ACROSS, frame_mask, T, BM)
     columns = tl.program_id(0) % ACROSS * BN + tl.arange(0, BN)
     frame = blocks.load(frames, rows, real, columns, D)
-    norm = tl.load(norms + rows, times < T, other=0.0)
-    mixed = tl.zeros((BM, BN), tl.float32)
-    for first in range(0, N, _RUN):
-        mixed += _mix(
-            *_load_words(scores, norm, gates, word_mask, sample, first, times, columns, T, N, D, DTYPE)
-        )
+    count = tl.where(blocks.any_of(real), N, 0)
+    mixed, _, _ = _attend(scores, gates, word_mask, sample, times, real, columns, T, count, D, BK, EXACT)
     gated = frame.to(tl.float32) * _opening(mixed, b_g, columns, D)
-    blocks.store(output, rows, times < T, columns, D, gated)
+    blocks.store(output, rows, times < T, columns, D, tl.where(real[:, None], gated, 0.0))
 
 
 @Kernel
@@ -224,7 +241,6 @@ def word_gate_apply_backward(
     d_output: Pointer,
     frames: Pointer,
     scores: Pointer,
-    norms: Pointer,
     gates: Pointer,
     b_g: Pointer,
     frame_mask: Pointer,
@@ -239,37 +255,38 @@ def word_gate_apply_backward(
     D: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
+    BK: tl.constexpr,
 ) -> None:
     """The softmax's gradient is linear in the channels, so each tile of them adds its own share."""
-    DTYPE: tl.constexpr = frames.dtype.element_ty
+    EXACT: tl.constexpr = frames.dtype.element_ty == tl.float32
     ACROSS: tl.constexpr = (D + BN - 1) // BN
     sample, times, rows, real = _frames_of(tl.program_id(0) // ACROSS, frame_mask, T, BM)
     columns = tl.program_id(0) % ACROSS * BN + tl.arange(0, BN)
-    upstream = blocks.load(d_output, rows, real, columns, D)
-    frame = blocks.load(frames, rows, real, columns, D)
-    norm = tl.load(norms + rows, times < T, other=0.0)
-    mixed = tl.zeros((BM, BN), tl.float32)
-    for first in range(0, N, _RUN):
-        mixed += _mix(
-            *_load_words(scores, norm, gates, word_mask, sample, first, times, columns, T, N, D, DTYPE)
+    if blocks.any_of(real):
+        upstream = blocks.load(d_output, rows, real, columns, D)
+        frame = blocks.load(frames, rows, real, columns, D)
+        mixed, peak, scale = _attend(
+            scores, gates, word_mask, sample, times, real, columns, T, N, D, BK, EXACT
         )
-    opening = _opening(mixed, b_g, columns, D)
-    direct = upstream.to(tl.float32) * opening
-    blocks.store(d_frames, rows, times < T, columns, D, direct)
-    d_mixed = (direct * frame.to(tl.float32) * (1 - opening)).to(DTYPE)
-    if b_g is not None:
-        blocks.add_to_vector(d_b_g, columns, D, tl.sum(d_mixed.to(tl.float32), 0))
-    expected = tl.sum(d_mixed.to(tl.float32) * mixed, 1)
-    for first in range(0, N, _RUN):
-        weight, gate, shrunk = _load_words(
-            scores, norm, gates, word_mask, sample, first, times, columns, T, N, D, DTYPE
-        )
-        words, spoken, origin = _words_of(word_mask, sample, first, T, N)
-        # For a word that has all the weight, the difference is rounding alone.
-        d_score = tl.where(weight == 1, 0.0, weight * (_mix(d_mixed, gate.T, shrunk) - expected[:, None]))
-        blocks.add_to(d_scores + origin, times, real, tl.arange(0, _RUN), _RUN, d_score)
-        d_gate = blocks.dot(weight.to(DTYPE).T, d_mixed, tl.zeros((_RUN, BN), tl.float32))
-        blocks.add_to(sum_projections + B * N * D, words, spoken, columns, D, d_gate)
+        opening = _opening(mixed, b_g, columns, D)
+        direct = upstream.to(tl.float32) * opening
+        blocks.store(d_frames, rows, real, columns, D, direct)
+        d_mixed = direct * frame.to(tl.float32) * (1 - opening)
+        if b_g is not None:
+            blocks.add_to_vector(d_b_g, columns, D, tl.sum(d_mixed, 0))
+        expected = tl.sum(d_mixed * mixed, 1)
+        for first in range(0, N, BK):
+            words = first + tl.arange(0, BK)
+            score, gate, spoken, places = _load_words(
+                scores, gates, word_mask, sample, times, real, words, columns, T, N, D
+            )
+            weight = tl.exp(score - peak[:, None]) * scale[:, None]
+            d_weight = _dot(d_mixed, gate.T, tl.zeros((BM, BK), tl.float32), EXACT)
+            # For a word that has all the weight, the difference is rounding alone.
+            d_score = tl.where(weight == 1, 0.0, weight * (d_weight - expected[:, None]))
+            tl.atomic_add(d_scores + places, d_score, real[:, None] & spoken[None, :], sem="relaxed")
+            d_gate = _dot(weight.T, d_mixed, tl.zeros((BK, BN), tl.float32), EXACT)
+            blocks.add_to(sum_projections, (B + sample) * N + words, spoken, columns, D, d_gate)
 
 
 @Kernel
@@ -294,21 +311,24 @@ def word_gate_score_backward(
     ACROSS: tl.constexpr = (D + BN - 1) // BN
     sample, times, rows, real = _frames_of(tl.program_id(0) // ACROSS, frame_mask, T, BM)
     columns = tl.program_id(0) % ACROSS * BN + tl.arange(0, BN)
-    inside = columns[None, :] < D
-    key = blocks.load(keys, rows, times < T, columns, D)
-    weight = blocks.load_vector(p, columns, D)[None, :]
-    d_key = tl.zeros((BM, BN), tl.float32)
-    d_weight = tl.zeros((BN,), tl.float32)
-    for first in range(0, N, _RUN):
-        _, spoken, origin = _words_of(word_mask, sample, first, T, N)
-        place = (sample * N + first) * D + columns[None, :]
-        d_score_at = d_scores + origin + tl.min(times).to(tl.int64) * _RUN
-        offsets = tl.arange(0, BM)[:, None] * _RUN
-        query, d_score = tl.load(queries + place, inside, other=0.0), tl.load(d_score_at + offsets)
-        count = tl.where(blocks.any_of(real), _through_last(spoken), 0)
+    count = _word_count(word_mask, sample, N)
+    if blocks.any_of(real):
+        key = blocks.load(keys, rows, real, columns, D)
+        weight = blocks.load_vector(p, columns, D)[None, :]
+        inside = columns[None, :] < D
+        pitch = tl.cdiv(T, 16) * 16
+        d_score_at = d_scores + sample * N * pitch + times[:, None]
+        place = sample * N * D + columns[None, :]
+        d_key = tl.zeros((BM, BN), tl.float32)
+        d_weight = tl.zeros((BN,), tl.float32)
+        spoken = blocks.real_rows(word_mask, sample * N, count > 0)
+        query = tl.load(queries + place, inside & spoken, other=0.0)
+        d_score = tl.load(d_score_at)
         for word in range(1, count + 1):
-            next_query = tl.load(queries + place + D, inside & (word < count), other=0.0)
-            next_d_score = tl.load(d_score_at + word % _RUN.value + offsets)
+            d_score_at += pitch
+            spoken = blocks.real_rows(word_mask, sample * N + word, word < count)
+            next_query = tl.load(queries + place + D, inside & spoken, other=0.0)
+            next_d_score = tl.load(d_score_at, word < count, other=0.0)
             hidden = _tanh(key + query, p.dtype.element_ty == tl.float32)
             d_sum = d_score * (1 - hidden * hidden)
             d_key += d_sum
@@ -316,10 +336,10 @@ def word_gate_score_backward(
             tl.atomic_add(sum_projections + place, tl.sum(d_sum, 0)[None, :] * weight, inside, sem="relaxed")
             place += D
             query, d_score = next_query, next_d_score
-    d_key *= weight
-    blocks.store(d_keys, rows, times < T, columns, D, d_key)
-    blocks.add_to_vector(d_b, columns, D, tl.sum(d_key, 0))
-    blocks.add_to_vector(d_p, columns, D, d_weight)
+        d_key *= weight
+        blocks.store(d_keys, rows, real, columns, D, d_key)
+        blocks.add_to_vector(d_b, columns, D, tl.sum(d_key, 0))
+        blocks.add_to_vector(d_p, columns, D, d_weight)
 
 
 @triton.jit
@@ -417,13 +437,12 @@ def allocate(inputs: Any, training: bool) -> tuple[list[Tensor], list[Tensor]]:
     frames, words = inputs[:2]
     (B, T, D), N = frames.shape, words.shape[1]
     keys, queries, gates = floats(frames, B, T, D), floats(frames, B, N, D), floats(frames, B, N, D)
-    scores = floats(frames, B, cdiv(N, _RUN.value), cdiv(T, 16) * 16, _RUN.value)
-    return [torch.empty_like(frames)], [keys, queries, gates, scores, floats(frames, B, T)]
+    return [torch.empty_like(frames)], [keys, queries, gates, floats(frames, B, N, cdiv(T, 16) * 16)]
 
 
 def forward(inputs: Any, outputs: list[Tensor], saved: list[Tensor]) -> None:
     frames, words, w_v, w_q, b, p, w_g, b_g, *masks = inputs
-    keys, queries, gates, scores, norms = saved
+    keys, queries, gates, scores = saved
     (B, T, D), (_, N, DQ) = frames.shape, words.shape
 
     t = tile("word_gate_project", frames)
@@ -439,22 +458,28 @@ def forward(inputs: Any, outputs: list[Tensor], saved: list[Tensor]) -> None:
     warps = min(max(t.warps * width // t.n, 1), 16)
     height = min(max(t.m * t.n * warps // (t.warps * width), 1), 16)
     word_gate_score(
-        B * cdiv(T, height),
-        *(keys, queries, p, *masks, scores, norms, T, N, D, height, width),
-        num_warps=warps,
+        B * cdiv(T, height), keys, queries, p, *masks, scores, T, N, D, height, width, num_warps=warps
     )
 
     t = tile("word_gate_apply", frames)
     word_gate_apply(
         B * cdiv(T, t.m) * cdiv(D, t.n),
-        *(frames, scores, norms, gates, b_g, *masks, outputs[0], T, N, D, t.m, t.n),
-        **t.options(),
+        frames,
+        scores,
+        gates,
+        b_g,
+        *masks,
+        outputs[0],
+        T,
+        N,
+        D,
+        **t.constants(),
     )
 
 
 def backward(inputs: Any, saved: list[Tensor], grads: Any, needs: list[bool]) -> list[Tensor | None]:
     frames, words, w_v, w_q, b, p, w_g, b_g, *masks = inputs
-    keys, queries, gates, scores, norms = saved
+    keys, queries, gates, scores = saved
     (B, T, D), (_, N, DQ) = frames.shape, words.shape
     d_scores, sum_projections, *sums = zeroed(frames, scores.numel(), 2 * B * N * D, D * D, D, D, D)
     sum_w_v, sum_b, sum_p, sum_b_g = sums
@@ -463,16 +488,16 @@ def backward(inputs: Any, saved: list[Tensor], grads: Any, needs: list[bool]) ->
     t = tile("word_gate_apply_backward", frames)
     word_gate_apply_backward(
         B * cdiv(T, t.m) * cdiv(D, t.n),
-        *(grads[0], frames, scores, norms, gates, b_g, *masks, d_frames, d_scores, sum_projections, sum_b_g),
-        *(B, T, N, D, t.m, t.n),
-        **t.options(),
+        *(grads[0], frames, scores, gates, b_g, *masks, d_frames, d_scores, sum_projections, sum_b_g),
+        *(B, T, N, D),
+        **t.constants(),
     )
 
     t = tile("word_gate_score_backward", frames)
     word_gate_score_backward(
         B * cdiv(T, t.m) * cdiv(D, t.n),
         *(d_scores, keys, queries, p, *masks, d_keys, sum_projections, sum_b, sum_p, T, N, D, t.m, t.n),
-        **t.options(),
+        num_warps=t.warps,
     )
 
     t = tile("word_gate_frames_backward", frames)

@@ -100,13 +100,8 @@ class OnGpu:
     @only(lambda target: target.on_gpu and target.backend == "triton")
     def test_a_new_length_compiles_nothing(self, target):
         from triton.runtime.jit import JITFunction
-        from vtgfast.kernels.launch import Kernel
 
-        launch, start = JITFunction.run, Kernel.start
-
-        def through_triton(kernel, *args):
-            kernel._compiled.clear()
-            start(kernel, *args)
+        launch = JITFunction.run
 
         def kernels_used(**sizes):
             used = set()
@@ -118,10 +113,7 @@ class OnGpu:
 
             sizes = {axis: size for axis, size in sizes.items() if axis in self.op.defaults}
             case = self.op.case(dtype=torch.float16, **sizes)
-            with (
-                mock.patch.object(JITFunction, "run", recording),
-                mock.patch.object(Kernel, "start", through_triton),
-            ):
+            with mock.patch.object(JITFunction, "run", recording):
                 run(self.op.bind(self.op.public, case), case, "cuda")
             return used
 
