@@ -114,3 +114,10 @@ def test_clips_layers_are_its_text_blocks_raw_outputs(encoder, tmp_path):
         model.text_model(input_ids=tokenizer(QUERIES[0].text, return_tensors="pt")["input_ids"])
     found = encode_tokens(str(tmp_path), QUERIES, 2, CPU).sentences(QUERIES, 77)[0]
     np.testing.assert_allclose(found, torch.stack(outputs, 2)[0], atol=1e-5)
+
+
+def test_a_batch_axis_is_not_taken_for_one_token_of_many_layers(tmp_path):
+    np.save(tmp_path / "7.npy", np.ones((1, 5, 2)))
+    np.save(tmp_path / "b.npy", np.ones((1, 6, 2)))
+    with pytest.raises(InputError, match="without the leading batch axis"):
+        read(tmp_path, 2, QUERIES)

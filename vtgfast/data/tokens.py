@@ -37,6 +37,7 @@ def read_tokens(source: PathLike, queries: Sequence[Query], layers: int) -> Toke
     """
     folder, arrays = ArrayFolder(source, _USUAL_KEYS), []
     seen: dict[str, Query] = {}
+    depths: set[int] = set()
     for query in tqdm(queries, "reading text features", leave=False, disable=None, delay=1):
         if (earlier := seen.setdefault(str(query.qid), query)).text != query.text:
             raise InputError(
@@ -44,7 +45,7 @@ def read_tokens(source: PathLike, queries: Sequence[Query], layers: int) -> Toke
                 f"{folder.folder} can hold only one of them"
             )
         try:
-            arrays.append(_read(folder, str(query.qid), layers))
+            arrays.append(_read(folder, str(query.qid), layers, depths))
         except InputError as error:
             raise InputError(f"{query.where}: {error}") from None
         if arrays[-1].shape[1:] != arrays[0].shape[1:]:
@@ -55,7 +56,8 @@ def read_tokens(source: PathLike, queries: Sequence[Query], layers: int) -> Toke
     return Tokens(queries, arrays)
 
 
-def _read(folder: ArrayFolder, qid: str, layers: int) -> np.ndarray:
+def _read(folder: ArrayFolder, qid: str, layers: int, depths: set[int]) -> np.ndarray:
+    """`depths` collects how many layers the files have, which is how [1, tokens, channels] shows."""
     prefixed = not folder.find(qid) and folder.find(f"qid{qid}")  # as Moment-DETR names them
     path, array = folder.load(f"qid{qid}" if prefixed else qid)
     if not 1 <= array.ndim <= 3 or array.size == 0 or array.dtype.kind not in "fiu":
@@ -64,7 +66,8 @@ def _read(folder: ArrayFolder, qid: str, layers: int) -> np.ndarray:
     if array.ndim == 3:
         if array.shape[1] < layers:
             raise InputError(f"{path}: {array.shape[1]} layers, but features.layers is {layers}")
-        if len(array) == 1 and not layers and array.shape[1] > 1:
+        depths.add(array.shape[1])
+        if len(array) == 1 and (len(depths) > 1 if layers else array.shape[1] > 1):
             raise InputError(f"{path}: its shape is {array.shape}; save it without the leading batch axis")
         array = array[:, -layers:] if layers else array[:, -1]
     return as_floats(np.atleast_2d(array), path, "token", keep_half=True)
