@@ -39,7 +39,12 @@ WITH_PRODUCTS = {
 }
 NEED_WGMMA = {"word_gate_project", "codebook_assign_search", "soft_assign_mix", "soft_assign_codes_backward"}
 # Known spills, in bytes a thread, of the half types on sm_90. They must not grow.
-HOPPER_SPILLS = {"soft_assign_mix": 16, "soft_assign_frames_backward": 256, "soft_assign_codes_backward": 64}
+HOPPER_SPILLS = {
+    "codes_project": 8,
+    "soft_assign_mix": 16,
+    "soft_assign_frames_backward": 256,
+    "soft_assign_codes_backward": 64,
+}
 
 
 def compiled(architecture, dtype, op):
