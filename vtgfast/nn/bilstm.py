@@ -15,9 +15,9 @@ class BiLSTM(torch.nn.Module):
 
     def __init__(self, input_size: int, hidden_size: int, num_layers: int = 1, dropout: float = 0.0) -> None:
         super().__init__()
-        self.input_size = _at_least_one("input_size", input_size)
-        self.hidden_size = _at_least_one("hidden_size", hidden_size)
-        self.num_layers = _at_least_one("num_layers", num_layers)
+        self.input_size = checks.at_least_one("input_size", input_size)
+        self.hidden_size = checks.at_least_one("hidden_size", hidden_size)
+        self.num_layers = checks.at_least_one("num_layers", num_layers)
         self.dropout = checks.fraction("dropout", dropout)
         shapes = weight_shapes(self.input_size, self.hidden_size, self.num_layers)
         self._weight_names = tuple(shapes)
@@ -46,9 +46,3 @@ class BiLSTM(torch.nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.hidden_size}, num_layers={self.num_layers}, dropout={self.dropout}"
-
-
-def _at_least_one(name: str, value: int) -> int:
-    if (number := checks.count(name, value)) == 0:
-        raise ValueError(f"{name} must be at least 1")
-    return number

@@ -24,9 +24,8 @@ class Codebook(torch.nn.Module):
         straight_through: bool = False,
     ) -> None:
         super().__init__()
-        for name, size in (("codes", codes), ("width", width)):
-            if checks.count(name, size) == 0:
-                raise ValueError(f"{name} must be at least 1")
+        checks.at_least_one("codes", codes)
+        checks.at_least_one("width", width)
         self.straight_through = straight_through
         self.codebook = torch.nn.Parameter(torch.randn(codes, width), requires_grad=dynamic)
         self.projector = torch.nn.Linear(width, width) if projector else None

@@ -14,8 +14,7 @@ class ConvPyramid(torch.nn.Module):
 
     def __init__(self, width: int, strides: Sequence[int] = (1, 2, 4, 8)) -> None:
         super().__init__()
-        if checks.count("width", width) == 0:
-            raise ValueError("width must be at least 1")
+        checks.at_least_one("width", width)
         self.strides = tuple(checks.count("strides", stride) for stride in strides)
         if not self.strides or any(stride.bit_count() != 1 for stride in self.strides):
             raise ValueError(f"strides must be one or more powers of two, not {self.strides}")

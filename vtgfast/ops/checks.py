@@ -86,6 +86,12 @@ def count(name: str, value: object) -> int:
     return number
 
 
+def at_least_one(name: str, value: object) -> int:
+    if (number := count(name, value)) == 0:
+        raise ValueError(f"{name} must be at least 1")
+    return number
+
+
 def fraction(name: str, value: object) -> float:
     number = _real(name, value)
     if not 0 <= number <= 1:

@@ -128,8 +128,9 @@ def _fit(recipe: Recipe, sources: Sources | None, place: _Place, device: torch.d
             state, notes = run.load("resume")
             trainer.restore(state)
             history = notes["history"]
-        run.describe(recipe, data.text, _manifest(sources, data, trainer))
-        _announce(run, sources, data, trainer)
+        manifest = _manifest(sources, data, trainer)
+        run.describe(recipe, data.text, manifest)
+        _announce(run, sources, data, manifest)
         saved = time.monotonic()
         for epoch in range(len(history) + 1, recipe.epochs + 1):
             history.append(_run_epoch(epoch, trainer, data))
@@ -251,12 +252,11 @@ def _manifest(sources: Sources, data: Data, trainer: Trainer) -> dict[str, Any]:
     }
 
 
-def _announce(run: Run, sources: Sources, data: Data, trainer: Trainer) -> None:
-    parameters = sum(weight.numel() for weight in trainer.model.parameters())
-    kind, chosen = "synthetic " if sources.synthetic else "", backends.describe(trainer.device)
+def _announce(run: Run, sources: Sources, data: Data, manifest: Mapping[str, Any]) -> None:
+    kind = "synthetic " if sources.synthetic else ""
     log.info(f"{run.folder}: {len(data.train):,} {kind}training queries, {len(data.val):,} for validation")
-    log.info(f"{parameters:,} parameters in {trainer.precision} on {trainer.device}")
-    log.info("back ends: %s", ", ".join(f"{op} {backend}" for op, backend in chosen.items()))
+    log.info(f"{manifest['parameters']:,} parameters in {manifest['precision']} on {manifest['device']}")
+    log.info("back ends: %s", ", ".join(f"{op} {backend}" for op, backend in manifest["backends"].items()))
 
 
 def _run_epoch(epoch: int, trainer: Trainer, data: Data) -> Epoch:
