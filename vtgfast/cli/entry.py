@@ -2,21 +2,20 @@
 
 import argparse
 import contextlib
+import importlib
+import importlib.util
 import logging
 import sys
 from collections.abc import Iterator, Sequence
 
 from vtgfast._version import __version__
-from vtgfast.cli import evaluate, import_, info, predict, profile, train
 from vtgfast.data.errors import InputError
 
+_MODULES = "train predict evaluate convert check audit extract find import_ profile info"
 COMMANDS = {
-    "train": train,
-    "predict": predict,
-    "evaluate": evaluate,
-    "import": import_,
-    "profile": profile,
-    "info": info,
+    name.rstrip("_"): importlib.import_module(f"vtgfast.cli.{name}")
+    for name in _MODULES.split()
+    if importlib.util.find_spec(f"vtgfast.cli.{name}")
 }
 
 
@@ -33,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     try:
         with _logging_to_stderr():
-            COMMANDS[arguments.command].run(arguments)
+            return COMMANDS[arguments.command].run(arguments) or 0
     except BrokenPipeError:
         return 141
     except (InputError, OSError) as error:
@@ -45,7 +44,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(f"vtgfast {arguments.command}: interrupted", file=sys.stderr)
         return 130
-    return 0
 
 
 class _Formatter(logging.Formatter):
