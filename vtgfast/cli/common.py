@@ -8,7 +8,7 @@ from typing import Any
 from vtgfast.training.recipe import parse_setting
 
 
-def add_features(parser: argparse.ArgumentParser, required: bool = False) -> None:
+def add_features(parser: argparse.ArgumentParser, required: bool = False, device: bool = True) -> None:
     parser.add_argument(
         "--features",
         nargs="+",
@@ -16,18 +16,34 @@ def add_features(parser: argparse.ArgumentParser, required: bool = False) -> Non
         default=[],
         required=required,
         metavar="P",
-        help="folders of <vid>.npz or <vid>.npy, joined by channel in this order; P::KEY picks an array",
+        help="a store, a folder, an HDF5 file or a pattern with {vid}; P::KEY picks an array; "
+        "several are joined by channel in this order",
     )
     parser.add_argument(
-        "--text", metavar="P", help="a GloVe file, a folder of <qid>.npz, or a Hugging Face model, OWNER/NAME"
+        "--text", metavar="P", help="a GloVe file, per-query features, or a Hugging Face model, OWNER/NAME"
     )
+    if device:
+        add_device(parser)
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+
+
+def add_fps(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--fps", type=float, metavar="X", help="the features' rate (default: the store's, or from durations)"
+    )
+
+
+def add_durations(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--durations", metavar="F", help="the videos' durations, for labels that have none")
 
 
 def add_training_data(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--train", metavar="F", help="training queries (default: a synthetic set)")
     add_features(parser)
-    parser.add_argument("--fps", type=float, metavar="X", help="the features' rate (default: from durations)")
+    add_fps(parser)
     add_settings(parser)
 
 

@@ -1,8 +1,9 @@
 """Queries with their videos and words, in batches of similar length."""
 
+import copy
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -44,12 +45,19 @@ class Dataset:
         # In seconds; a query that gives none lasts as long as its features.
         ends = (self._whole_lengths / self.rates).tolist()
         self.durations = np.array([query.duration or end for query, end in zip(queries, ends, strict=True)])
+        self._order: Callable[[str, int], np.ndarray] | None = None
         self._rated = any(query.ratings for query in queries)
         if self._rated:
             self._check_ratings()
 
     def __len__(self) -> int:
         return len(self.queries)
+
+    def permuted(self, order: Callable[[str, int], np.ndarray]) -> "Dataset":
+        """The same queries, with each video's frames taken in `order(vid, length)`, asked at every read."""
+        dataset = copy.copy(self)
+        dataset._order = order
+        return dataset
 
     def training_batches(
         self, size: int, rng: np.random.Generator, device: torch.device, *, sort: bool = True
@@ -150,10 +158,15 @@ class Dataset:
                     f"{frames} frames of features; each clip needs one"
                 )
 
+    def _frames(self, crop: Crop) -> np.ndarray:
+        vid, length = self.queries[crop.query].vid, int(self.lengths[crop.query])
+        part = slice(crop.start, crop.stop)
+        return self.store.read(vid)[part if self._order is None else self._order(vid, length)[part]]
+
     def _collate(
         self, crops: Sequence[Crop], moments: np.ndarray | None, device: torch.device, **more: np.ndarray
     ) -> Batch:
-        videos = [self.store.read(self.queries[crop.query].vid)[crop.start : crop.stop] for crop in crops]
+        videos = [self._frames(crop) for crop in crops]
         return collate(videos, [self.sentences[crop.query] for crop in crops], moments, device, **more)
 
 

@@ -2,12 +2,16 @@
 
 from vtgfast.training.environment import info
 from vtgfast.training.importing import import_checkpoint
-from vtgfast.training.inference import predict
+from vtgfast.training.inference import Answer
+from vtgfast.training.loaded import LoadedRun
 from vtgfast.training.loop import Outcome, train
+from vtgfast.training.predicting import predict
 from vtgfast.training.profiling import Profile, profile
 from vtgfast.training.recipe import Recipe, load_recipe, recipe_names
 
 __all__ = [
+    "Answer",
+    "LoadedRun",
     "Outcome",
     "Profile",
     "Recipe",

@@ -205,17 +205,14 @@ def _reopen(
     if out is None:
         raise InputError("--resume needs --out, the run to carry on")
     run = Run(out)
-    manifest, saved = run.manifest(), run.recipe()
+    manifest, saved = run.manifest(), run.recipe
     if "imported" in manifest:
         raise InputError(f"{out}: an imported run has no training to resume")
     resolved = load_recipe(recipe or saved, settings)
     changed = dict(set(schema.keys(resolved)) ^ set(schema.keys(saved))).keys() - {"epochs"}
     if changed:
         raise InputError(f"{out}: only epochs may change when a run resumes, not {some(sorted(changed))}")
-    try:
-        return resolved, sources or (manifest["sources"] and Sources(**manifest["sources"]))
-    except (KeyError, TypeError):
-        raise InputError(f"{out}: run.json does not say where the data is; give it again") from None
+    return resolved, sources or run.sources(manifest)
 
 
 def _fingerprint(data: Data, sources: Sources) -> str:

@@ -1,6 +1,7 @@
 """A run folder: all that prediction needs, and what training needs to resume."""
 
 import contextlib
+import functools
 import itertools
 import json
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from torch import Tensor
 from vtgfast._version import __version__
 from vtgfast.data.errors import InputError
 from vtgfast.data.files import PathLike, field, read_records, replacing
+from vtgfast.data.sources import Sources
 from vtgfast.data.text import Text
 from vtgfast.data.words import Vocabulary
 from vtgfast.training.recipe import Recipe, load_recipe
@@ -64,19 +66,27 @@ class Run:
         manifest = read_records(path)[0][1]
         _require_format(path, manifest.get("format"))
         if "domains" in manifest:
-            if not set(map(str, field(manifest, "domains", list, str(path)))) <= self.recipe().domains.keys():
+            if not set(map(str, field(manifest, "domains", list, str(path)))) <= self.recipe.domains.keys():
                 raise InputError(f"{path}: 'domains' must be among those of recipe.toml")
             return manifest
-        manifest.setdefault("text", {"kind": "words"})
-        field(manifest["text"], "kind", str, str(path))
+        text = field(manifest, "text", dict, str(path))
+        field(text, "kind", str, str(path))
+        field(text, "width", int, str(path))
         features = field(manifest, "features", dict, str(path))
-        features.setdefault("grid", [])
         field(features, "grid", list, str(path))
         widths, fps = field(features, "widths", list, str(path)), features.get("fps")
         if not isinstance(fps, int | float) or not all(isinstance(width, int) for width in widths):
             raise InputError(f"{path}: 'features' must have a number as 'fps' and whole numbers as 'widths'")
         return manifest
 
+    def sources(self, manifest: Mapping[str, Any]) -> Sources | None:
+        """Where `manifest` says that the data is."""
+        try:
+            return Sources(**manifest["sources"]) if manifest.get("sources") else None
+        except TypeError:
+            raise InputError(f"{self.folder}: run.json does not say where the data is") from None
+
+    @functools.cached_property
     def recipe(self) -> Recipe:
         return load_recipe(self.folder / "recipe.toml")
 

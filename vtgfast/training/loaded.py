@@ -1,0 +1,185 @@
+"""A trained run, ready to answer queries. `predict`, `audit` and `find --run` all go through it."""
+
+import functools
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from vtgfast.data.dataset import Dataset
+from vtgfast.data.errors import InputError
+from vtgfast.data.features import FeatureStore
+from vtgfast.data.files import PathLike
+from vtgfast.data.queries import Query, read_queries
+from vtgfast.data.sources import Sources
+from vtgfast.data.text import Kind, Text, kind_of
+from vtgfast.data.words import Vocabulary, tokenize
+from vtgfast.metrics.protocols import PROTOCOLS
+from vtgfast.models import Model
+from vtgfast.training import devices
+from vtgfast.training.domains import of_domain, require_known
+from vtgfast.training.inference import Answer, answer
+from vtgfast.training.preparation import as_paths, load_tokens
+from vtgfast.training.run import Run
+
+log = logging.getLogger(__name__)
+
+
+class LoadedRun:
+    """A run folder, read once. The weights, "best" or "last", are loaded when first needed.
+
+    A run over several `domains` has no model of its own: `split` gives its parts, and `answer` uses them.
+    """
+
+    def __init__(
+        self, folder: PathLike, *, checkpoint: str = "best", device: str | torch.device | None = None
+    ) -> None:
+        if checkpoint not in ("best", "last"):
+            raise InputError(f"checkpoint must be 'best' or 'last', not {checkpoint!r}")
+        self.device, self.checkpoint = devices.pick_device(device), checkpoint
+        self._files = Run(folder)
+        self.folder, self.manifest = self._files.folder, self._files.manifest()
+        self.recipe = self._files.recipe
+        self.protocol = PROTOCOLS[self.recipe.protocol]
+        self.domains: list[str] = self.manifest.get("domains", [])
+        self._parts: dict[str, LoadedRun] = {}
+
+    @property
+    def video_encoder(self) -> str | None:
+        """The encoder of the store that the run was trained on, if it was."""
+        return next(filter(None, self._any_part.manifest["features"].get("encoders", ())), None)
+
+    @property
+    def text_kind(self) -> Kind:
+        return self._any_part.manifest["text"]["kind"]
+
+    @property
+    def text_encoder(self) -> str | None:
+        return self._any_part.manifest["text"].get("encoder")
+
+    @property
+    def sources(self) -> Sources | None:
+        """Where the data was when the run was trained."""
+        return self._files.sources(self.manifest)
+
+    @functools.cached_property
+    def model(self) -> Model:
+        self._require_one_model()
+        features, weights = self.manifest["features"], self._files.load(self.checkpoint)[0]
+        with devices.working_on(self.device):
+            model = self.recipe.model.build(
+                sum(features["widths"]), self.manifest["text"]["width"], tuple(features["grid"])
+            )
+        try:
+            model.load_state_dict(weights)
+        except RuntimeError:
+            raise InputError(
+                f"{self.folder}: {self.checkpoint}.safetensors is not of the model in recipe.toml"
+            ) from None
+        return model.to(self.device).eval()
+
+    def read_queries(
+        self, path: PathLike, *, labelled: bool = False, durations: PathLike | None = None
+    ) -> list[Query]:
+        """An annotation file, as the run's protocol reads it."""
+        return read_queries(path, labelled=labelled, ratings=self.protocol.ratings)
+
+    def training_queries(self) -> list[Query]:
+        """The labelled queries that the run was trained on."""
+        if self.domains:
+            return [query for name in self.domains for query in self._part(name).training_queries()]
+        if (sources := self.sources) is None:
+            raise InputError(f"{self.folder}: the run does not say what it was trained on")
+        path = str(self.folder / "train.jsonl") if sources.val is None else sources.train
+        return of_domain(self.read_queries(path, labelled=True), self.recipe.domain, path)
+
+    def require_sentence(self, sentence: str, text: PathLike | None = None) -> None:
+        """Refuse a free sentence that the run has no way to encode."""
+        source = None if text is None else os.fspath(text)
+        if self.text_kind == "words":
+            vocabulary = self._any_part._words([Query(0, "", sentence)], source)
+            if set(tokenize(sentence)).isdisjoint(vocabulary.words):
+                advice = "; give its GloVe file as --text" if vocabulary.from_glove and not source else ""
+                raise InputError(f"{self.folder}: the run knows no word of {sentence!r}{advice}")
+        elif kind_of(source or self.text_encoder) != "encoder":
+            raise InputError(
+                f"{self.folder}: the run cannot encode a new sentence; give the Hugging Face model that "
+                "made its queries' features as --text"
+            )
+
+    def split(self, queries: Sequence[Query]) -> list[tuple["LoadedRun", list[Query]]]:
+        """Each domain's run with its queries; or this run with all of them."""
+        if not self.domains:
+            return [(self, list(queries))]
+        require_known(queries, self.domains, "run")
+        names = dict.fromkeys(str(query.domain) for query in queries)
+        return [(self._part(name), [query for query in queries if query.domain == name]) for name in names]
+
+    def dataset(
+        self, queries: Sequence[Query], features: PathLike | Sequence[PathLike], text: PathLike | None = None
+    ) -> Dataset:
+        """The queries with their videos and words, which must be of the kind that the run was trained on."""
+        self._require_one_model()
+        trained_on = (self.manifest["features"][key] for key in ("fps", "widths", "grid"))
+        store = FeatureStore(as_paths(features), queries, self.recipe.features, *trained_on)
+        source = None if text is None else os.fspath(text)
+        return Dataset(queries, store, self._text(queries, source, store), self.recipe.text)
+
+    def infer(self, dataset: Dataset) -> list[Answer]:
+        with devices.working_on(self.device):
+            return answer(self.model, dataset, self.recipe, self.device)
+
+    def answer(
+        self, queries: Sequence[Query], features: PathLike | Sequence[PathLike], text: PathLike | None = None
+    ) -> list[Answer]:
+        """An answer for each query, in their order, each from the model of its domain."""
+        found = {
+            id(query): result
+            for part, group in self.split(queries)
+            for query, result in zip(group, part.infer(part.dataset(group, features, text)), strict=True)
+        }
+        return [found[id(query)] for query in queries]
+
+    @property
+    def _any_part(self) -> "LoadedRun":
+        return self._part(self.domains[0]) if self.domains else self
+
+    def _part(self, name: str) -> "LoadedRun":
+        if name not in self._parts:
+            self._parts[name] = LoadedRun(self.folder / name, checkpoint=self.checkpoint, device=self.device)
+        return self._parts[name]
+
+    def _require_one_model(self) -> None:
+        if self.domains:
+            raise InputError(
+                f"{self.folder}: the run has a model for each domain; give one, as "
+                f"{self.folder / self.domains[0]}"
+            )
+
+    @functools.cached_property
+    def _vocabulary(self) -> Vocabulary:
+        return self._files.vocabulary()
+
+    def _words(self, queries: Sequence[Query], source: str | None) -> Vocabulary:
+        if kind_of(source) != "words":
+            raise InputError(f"--text {source}: the run was trained on word vectors, so give a GloVe file")
+        return self._vocabulary if source is None else self._vocabulary.extended(queries, source)
+
+    def _text(self, queries: Sequence[Query], source: str | None, store: FeatureStore) -> Text:
+        if self.text_kind == "words":
+            return self._words(queries, source)
+        encoder, width = self.text_encoder, self.manifest["text"]["width"]
+        if (source := source or encoder) is None or kind_of(source) == "words":
+            wanted = f"the encoder {encoder}" if encoder else "a folder with each query's features"
+            given = f", not {source}" if source else ""
+            raise InputError(f"--text must be {wanted}, as in training{given}")
+        if encoder and Path(source).resolve() != Path(encoder).resolve():
+            log.warning(
+                "the run was trained on the encoder %s; %s must give the same vectors", encoder, source
+            )
+        tokens = load_tokens(source, queries, store, self.device)
+        if tokens.width != width:
+            raise InputError(f"{source}: {tokens.width} channels, but the run was trained on {width}")
+        return tokens
