@@ -94,7 +94,7 @@ def test_the_joint_loss_is_a_softmax_over_spans():
 def test_times_become_frames_and_back(monkeypatch, rule, frames, window):
     model, batch = small("span-charades-sta", boundaries=rule), batch_of([7], [3], [[1.6, 4.7]])
     start, end = (30.0 * F.one_hot(torch.tensor([frame]), 7) for frame in frames)
-    monkeypatch.setattr(SpanModel, "forward", lambda *_: Logits(start, end, None))
+    monkeypatch.setattr(SpanModel, "_logits", lambda *_: Logits(start, end, None))
     assert model.losses(batch)["span"] < 1e-4
     assert model.decode(batch, 1, 0.5).windows.tolist() == [[window]]
 

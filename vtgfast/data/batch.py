@@ -25,27 +25,39 @@ class Batch:
     # [B, 3]: frames a second, the crop's first frame in its video, and frames from there to the video's end
     clock: Tensor | None = None
 
+    def labels(self) -> tuple[Tensor, Tensor]:
+        """`moments` and `windows`, which a loss cannot do without."""
+        if self.moments is None:
+            raise ValueError("batch has no moments to compute a loss from")
+        return self.moments, self.moments[:, None] if self.windows is None else self.windows
+
+    def per_video(self, x: Tensor) -> Tensor:
+        """`x`, which has a row for each query, repeated if the batch holds several videos for each."""
+        copies = len(self.frames) // max(len(x), 1)
+        return torch.cat([x] * copies) if copies > 1 else x
+
 
 def collate(
     videos: Sequence[np.ndarray],
     sentences: Sequence[np.ndarray],
     moments: np.ndarray | None,
     device: torch.device,
+    pad_to: int = 1,
     **more: np.ndarray,
 ) -> Batch:
-    """`more` holds the other optional fields, already padded."""
+    """Videos are padded to `pad_to` frames or more. `more` holds the other fields, already padded."""
     if moments is not None:
         more = {"moments": moments, "windows": moments[:, None]} | more
     tensors = {
         name: torch.from_numpy(a if a.dtype == bool else a.astype(np.float32)) for name, a in more.items()
     }
     optional = {name: _send(tensor, device) for name, tensor in tensors.items()}
-    return Batch(*_pad(videos, device), *_pad(sentences, device), **optional)
+    return Batch(*_pad(videos, pad_to, device), *_pad(sentences, 1, device), **optional)
 
 
-def _pad(rows: Sequence[np.ndarray], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+def _pad(rows: Sequence[np.ndarray], least: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
     lengths = np.array([len(row) for row in rows], dtype=np.int64)
-    longest = max(1, int(lengths.max()))
+    longest = max(1, least, int(lengths.max()))
     shape = len(rows), longest, *rows[0].shape[1:]
     # Every token of several layers is too much to widen on the host.
     half = rows[0].ndim == 4 and all(row.dtype == np.float16 for row in rows)

@@ -47,7 +47,8 @@ class EarlyMatch(torch.nn.Module):
         mask = batch.frame_mask
         frames = _centred(batch.frames, mask) * self.frame_scale
         sentence = (_mean(batch.words, batch.word_mask) - self.word_mean) * self.word_scale
-        product = self.frame(self.dropout(frames)) * self.sentence(self.dropout(sentence))[:, None]
+        projected = self.frame(self.dropout(frames))
+        product = projected * batch.per_video(self.sentence(self.dropout(sentence)))[:, None]
         logits = product.sum(2, dtype=torch.float32) * product.shape[2] ** -0.5
 
         change = torch.linalg.vector_norm(frames.diff(dim=1), dim=2) * frames.shape[2] ** -0.5

@@ -18,6 +18,7 @@ class Moments(NamedTuple):
     scores: Tensor  # [B, k], from 0 to 1; negative where there is no window, NaN if the model overflowed
     evidence: Tensor  # [B], the log of the weight that this crop's scores get beside the video's other crops
     saliency: Tensor | None = None  # [B, T], if the model rates frames
+    inside: Tensor | None = None  # [B, T], from a span model: the probability that the moment holds the frame
 
 
 class Model(torch.nn.Module, abc.ABC):

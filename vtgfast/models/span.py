@@ -4,22 +4,19 @@ The defaults are that paper's baseline. The other options are for small data set
 """
 
 import dataclasses
-from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from vtgfast.data.batch import Batch
+from vtgfast.models.backbone import NEVER, Backbone, Encoding, match_loss
 from vtgfast.models.consensus import consensus
-from vtgfast.models.early_match import EarlyMatch
 from vtgfast.models.interface import Model, ModelOptions, Moments
+from vtgfast.models.joined import joined_linear
+from vtgfast.models.shuffling import ShuffleOptions, Shuffling
 from vtgfast.nn import BiLSTM, WordGate
 from vtgfast.ops.span_topk import span_topk
-
-# Stands for minus infinity, whose gradient through logcumsumexp is NaN.
-_NEVER = -1e9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +26,7 @@ class SpanOptions(ModelOptions):
     lstm_layers: int = dataclasses.field(default=2, metadata={"min": 1})
     blocks: int = dataclasses.field(default=2, metadata={"min": 1})
     dropout: float = dataclasses.field(default=0.5, metadata={"below": 1})
+    word_projection: bool = True
     gate_bias: bool = True
     boundaries: Literal["floor", "round", "edges"] = "floor"
     match_size: int = 0
@@ -37,9 +35,20 @@ class SpanOptions(ModelOptions):
     joint: bool = False
     smoothing: float = 0.0
     voters: int = dataclasses.field(default=0, metadata={"below": 1025})
+    released: bool = False
+    shuffle: ShuffleOptions = dataclasses.field(default_factory=ShuffleOptions)
 
-    def build(self, feature_size: int, word_size: int, grid: tuple[int, ...] = ()) -> "SpanModel":
-        return SpanModel(feature_size, word_size, self)
+    def build(self, feature_size: int, word_size: int, grid: tuple[int, ...] = ()) -> Model:
+        model = SpanModel(feature_size, word_size, self)
+        return Shuffling(model, self.shuffle, self.released) if self.shuffle.active else model
+
+    def conflict(self, windows: bool, layers: bool) -> str | None:
+        if self.released and (self.match_size or self.joint or self.voters or self.shuffle.move != "insert"):
+            return (
+                "model.released is for the paper's model, which has no model.match_size, model.joint, "
+                "model.voters or model.shuffle.move=rotate; start from a recipe such as shuffle-charades-cd"
+            )
+        return super().conflict(windows, layers)
 
 
 class Logits(NamedTuple):
@@ -50,62 +59,81 @@ class Logits(NamedTuple):
     match: Tensor | None
 
 
-class SpanModel(Model):
+class SpanModel(Backbone[Encoding]):
     def __init__(self, feature_size: int, word_size: int = 300, options: SpanOptions | None = None) -> None:
-        super().__init__()
-        self.options = options = options or SpanOptions()
+        options = options or SpanOptions()
         hidden, width = options.hidden_size, 2 * options.hidden_size
+        super().__init__(width, feature_size, word_size, options.match_size, options.match_dropout)
+        self.options = options
         dropout = options.dropout if options.lstm_layers > 1 else 0.0
-        self.match = None
-        if options.match_size:
-            self.match = EarlyMatch(feature_size, word_size, options.match_size, options.match_dropout)
-            feature_size = self.match.output_size
-        self.word_projection = torch.nn.Linear(word_size, word_size)
+        self.word_projection = (
+            torch.nn.Linear(word_size, word_size) if options.word_projection else torch.nn.Identity()
+        )
         self.query_lstm = BiLSTM(word_size, hidden, options.lstm_layers, dropout)
-        sizes = [feature_size] + [width] * (options.blocks - 1)
+        sizes = [self.input_size] + [width] * (options.blocks - 1)
         self.video_lstms = torch.nn.ModuleList(BiLSTM(n, hidden, options.lstm_layers, dropout) for n in sizes)
         self.gates = torch.nn.ModuleList(WordGate(width, gate_bias=options.gate_bias) for _ in sizes)
         self.norm = torch.nn.LayerNorm(width)
         self.heads = _Heads(width, hidden, 3 if options.joint else 2)
 
-    def calibrate(self, batches: Iterable[Batch]) -> None:
-        if self.match is not None:
-            self.match.calibrate(batches)
-
     def forward(self, batch: Batch) -> Logits:
-        words, (last_states, _) = self.query_lstm(self.word_projection(batch.words), batch.word_lengths)
-        sentence = torch.cat([last_states[-2], last_states[-1]], 1)
-        frames, match = (batch.frames, None) if self.match is None else self.match(batch)
-        for lstm, gate in zip(self.video_lstms, self.gates, strict=True):
-            frames = gate(lstm(frames, batch.frame_lengths)[0], words, batch.frame_mask, batch.word_mask)
-        start, end, *inside = self.heads(self.norm(frames), sentence)
-        if inside:
-            # The sum of a third logit over s..e splits into a part for s and a part for e.
-            total = inside[0].cumsum(1)
-            start, end = start - total + inside[0], end + total
-        padding = ~batch.frame_mask
-        match = None if match is None else match.masked_fill(padding, _NEVER)
-        return Logits(start.masked_fill(padding, _NEVER), end.masked_fill(padding, _NEVER), match)
+        return self._logits(self.encode(batch), self._seen(batch))
 
-    def losses(self, batch: Batch) -> dict[str, Tensor]:
-        start, end, match = self(batch)
-        first, last = self._frames_of(batch)
+    def encode(self, batch: Batch) -> Encoding:
+        # The released code masks nothing.
+        frame_lengths, word_lengths, frame_mask, word_mask = (
+            (None, None, None, None)
+            if self.options.released
+            else (batch.frame_lengths, batch.word_lengths, batch.frame_mask, batch.per_video(batch.word_mask))
+        )
+        words, (last_states, _) = self.query_lstm(self.word_projection(batch.words), word_lengths)
+        words, sentence = map(batch.per_video, (words, torch.cat([last_states[-2], last_states[-1]], 1)))
+        frames, match = self.inputs(batch)
+        for lstm, gate in zip(self.video_lstms, self.gates, strict=True):
+            frames = gate(lstm(frames, frame_lengths)[0], words, frame_mask, word_mask)
+        return Encoding(frames=self.norm(frames), sentence=sentence, match=match)
+
+    def align(self, batch: Batch) -> Batch:
+        """Frames s to e become the window from s to e + 1."""
+        rule, final = self.options.boundaries, self._seen(batch).sum(1, keepdim=True) - 1
+
+        def snap(windows: Tensor) -> Tensor:
+            first, last = (windows if rule == "floor" else windows + 0.5).floor().unbind(2)
+            first, last = first.minimum(final), (last - int(rule == "edges")).minimum(final)
+            return torch.stack([first, (last if self.options.released else last.maximum(first)) + 1], 2)
+
+        moments, windows = batch.labels()
+        return dataclasses.replace(batch, moments=snap(moments[:, None])[:, 0], windows=snap(windows))
+
+    def ground(self, encoding: Encoding, batch: Batch) -> dict[str, Tensor]:
+        mask, moments = self._seen(batch), batch.labels()[0]
+        start, end, match = self._logits(encoding, mask)
+        first, last = moments[:, :1], moments[:, 1:] - 1
         time = torch.arange(start.shape[1], device=start.device)
         # Each end's target is a bell around its frame; at the least spread it is exactly one-hot.
         spread = (self.options.smoothing * (last - first + 1)).clamp(min=0.01)
         distance = (time - torch.stack([first, last])) / spread
-        targets = (-0.5 * distance.square()).masked_fill(~batch.frame_mask, _NEVER).softmax(2)
+        targets = (-0.5 * distance.square()).masked_fill(~mask, NEVER).softmax(2)
         true_score = (targets * torch.stack([start, end])).sum((0, 2))
         losses = {"span": (self._log_partition(start, end) - true_score).mean()}
         if match is not None:
             inside = (time >= first) & (time <= last)
-            pull = -(match.log_softmax(1) * inside).sum(1) / inside.sum(1)
-            losses["match"] = self.options.match_weight * pull.mean()
+            losses["match"] = self.options.match_weight * match_loss(match, inside, mask)
         return losses
 
-    def decode(self, batch: Batch, count: int, nms_iou: float) -> Moments:
-        start, end, _ = self(batch)
+    def locate(self, encoding: Encoding, batch: Batch, count: int, nms_iou: float) -> Moments:
+        start, end, _ = self._logits(encoding, self._seen(batch))
         evidence, edges = self._log_partition(start, end), self.options.boundaries == "edges"
+        # The spans that hold a frame start at or before it, and end at or after it.
+        holding = start.logcumsumexp(1) + end.flip(1).logcumsumexp(1).flip(1)
+        inside = (holding - evidence[:, None]).exp().clamp(max=1) * batch.frame_mask
+        if self.options.released:
+            # The sum of the two probabilities, over any i <= j, padding included.
+            first, last, score = span_topk(
+                start.softmax(1), end.softmax(1), count, strict=False, nms_iou=nms_iou
+            )
+            windows = torch.stack([first, last + int(edges)], 2).float()
+            return Moments(windows, score.clamp(min=-1), evidence, inside=inside)
 
         def best(k: int, iou: float | None) -> tuple[Tensor, Tensor]:
             spans = span_topk(start, end, k, mask=batch.frame_mask, strict=not edges, nms_iou=iou)
@@ -124,17 +152,19 @@ class SpanModel(Model):
         whole = torch.arange(2.0, device=start.device)
         windows[:, 0] = torch.where(single[:, None], whole, windows[:, 0])
         scores[:, 0] = scores[:, 0].masked_fill(single, 1)
-        return Moments(windows, scores, evidence)
+        return Moments(windows, scores, evidence, inside=inside)
 
-    def _frames_of(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The first and the last frame of each true moment, [B, 1]."""
-        if batch.moments is None:
-            raise ValueError("batch has no moments to compute a loss from")
-        rule = self.options.boundaries
-        frames = (batch.moments if rule == "floor" else batch.moments + 0.5).floor()
-        final = batch.frame_mask.sum(1, keepdim=True) - 1
-        first, last = frames[:, :1].minimum(final), (frames[:, 1:] - int(rule == "edges")).minimum(final)
-        return first, last.maximum(first)
+    def _seen(self, batch: Batch) -> Tensor:
+        """The frames that a span may start or end on, [B, T]."""
+        return torch.ones_like(batch.frame_mask) if self.options.released else batch.frame_mask
+
+    def _logits(self, encoding: Encoding, mask: Tensor) -> Logits:
+        start, end, *inside = self.heads(encoding.frames, encoding.sentence, encoding.gate)
+        if inside:
+            # The sum of a third logit over s..e splits into a part for s and a part for e.
+            total = inside[0].cumsum(1)
+            start, end = start - total + inside[0], end + total
+        return Logits(start.masked_fill(~mask, NEVER), end.masked_fill(~mask, NEVER), encoding.match)
 
     def _log_partition(self, start: Tensor, end: Tensor) -> Tensor:
         """Over the pairs s <= e if `joint`; else over all pairs, which makes two separate softmaxes."""
@@ -151,10 +181,8 @@ class _Heads(torch.nn.Module):
         self.hidden = torch.nn.Linear(2 * width, count * hidden)
         self.output = torch.nn.Linear(hidden, count)  # one row for each MLP
 
-    def forward(self, frames: Tensor, sentence: Tensor) -> tuple[Tensor, ...]:
-        # The sentence is the same for every frame, so its half of the product is done once.
-        for_frames, for_sentence = self.hidden.weight.chunk(2, 1)
-        hidden = F.linear(frames, for_frames) + F.linear(sentence, for_sentence, self.hidden.bias)[:, None]
+    def forward(self, frames: Tensor, sentence: Tensor, gate: Tensor | None) -> tuple[Tensor, ...]:
+        hidden = joined_linear(self.hidden, frames, sentence, gate)
         # Float32 from here: logits in half precision would tie.
         hidden = hidden.tanh().unflatten(2, self.output.weight.shape)
         return ((hidden * self.output.weight).sum(3) + self.output.bias).unbind(2)

@@ -1,6 +1,7 @@
 """Checks TOML tables against dataclasses.
 
-Numbers are 0 or more, unless a field's metadata gives another `min`; it may also give `above` and `below`.
+Numbers are 0 or more, unless a field's metadata gives another `min`; it may also give `max`, `above` and
+`below`.
 """
 
 import dataclasses
@@ -50,6 +51,8 @@ def assign(options: Any, path: list[str], value: Any, where: str) -> Any:
             raise InputError(f"{where} must be above {limits['above']}, not {value}")
         if checked < limits.get("min", 0):
             raise InputError(f"{where} must be at least {limits.get('min', 0)}, not {value}")
+        if checked > limits.get("max", math.inf):
+            raise InputError(f"{where} must be at most {limits['max']}, not {value}")
         if checked >= limits.get("below", 2**63):
             raise InputError(f"{where} must be below {limits.get('below', 2**63)}, not {value}")
     return dataclasses.replace(options, **{name: checked})

@@ -1,3 +1,4 @@
+import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -6,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vtgfast.data.batch import Batch
-from vtgfast.models.early_match import EarlyMatch
-from vtgfast.models.interface import Model, Moments
+from vtgfast.models.backbone import Backbone, Encoding, match_loss
+from vtgfast.models.interface import Moments
 from vtgfast.models.mq import decoding, losses
 from vtgfast.models.mq.adapter import Adapter
 from vtgfast.models.mq.head import Head
@@ -18,6 +19,15 @@ from vtgfast.nn import Codebook, ConvPyramid
 from vtgfast.reference.results import Assignment
 
 PRIOR_FRAMES = 32768  # the most that k-means sees
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MQEncoding(Encoding):
+    """The layers go from the deepest up."""
+
+    class_tokens: list[Tensor]  # [B, T, D] for each layer
+    sentences: Tensor  # [B, layers, D]
+    assignment: Assignment | None
 
 
 class Outputs(NamedTuple):
@@ -34,23 +44,20 @@ class Outputs(NamedTuple):
     match: Tensor | None  # [B, T]
 
 
-class MQModel(Model):
+class MQModel(Backbone[MQEncoding]):
     """`grid` is (layers, tokens) for frames of shape [B, T, layers, tokens, C], and empty for [B, T, C]."""
 
     def __init__(
         self, feature_size: int, word_size: int, options: MQOptions | None = None, grid: tuple[int, ...] = ()
     ) -> None:
-        super().__init__()
-        self.options = options = options or MQOptions()
+        options = options or MQOptions()
         moments, width = options.task == "moments", options.width
         if conflict := options.conflict(moments, bool(grid)):
             raise ValueError(conflict)
-        self.match = None
-        if options.match_size:
-            self.match = EarlyMatch(feature_size, word_size, options.match_size, options.match_dropout)
-            feature_size = self.match.output_size
+        super().__init__(width, feature_size, word_size, options.match_size, options.match_dropout)
+        self.options = options
         layers, tokens = grid or (1, 1)
-        self.adapter = Adapter(feature_size, word_size, layers, tokens, options)
+        self.adapter = Adapter(self.input_size, word_size, layers, tokens, options)
         self.pooling = torch.nn.Linear(width, 1, bias=False)
         self.pyramid = ConvPyramid(width, [2**level for level in range(options.levels if moments else 1)])
         self.score_head = Head(width, 1)
@@ -60,8 +67,7 @@ class MQModel(Model):
         self.quantizer = Quantizer(width, options.codebook) if options.codebook.codes else None
 
     def calibrate(self, batches: Iterable[Batch]) -> None:
-        if self.match is not None:
-            self.match.calibrate(batches)
+        super().calibrate(batches)
         if self.quantizer is not None and self.options.codebook.start == "prior":
             self._start_codes(self.quantizer.codebook, batches)
 
@@ -69,11 +75,14 @@ class MQModel(Model):
         return {} if self.quantizer is None else {"codes_in_use": self.quantizer.take_usage()}
 
     def forward(self, batch: Batch) -> Outputs:
+        return self._heads(self.encode(batch), batch.frame_mask)
+
+    def encode(self, batch: Batch) -> MQEncoding:
         video, match = self._video(batch)
         text = batch.words if batch.words.dim() == 4 else batch.words[:, :, None]
-        text = text.expand(-1, -1, video.shape[2], -1)
+        text = batch.per_video(text).expand(-1, -1, video.shape[2], -1)
         # A query with no known word counts as one word of zeros.
-        word_mask = F.pad(batch.word_mask[:, 1:], (1, 0), value=True)
+        word_mask = batch.per_video(F.pad(batch.word_mask[:, 1:], (1, 0), value=True))
         assignment = None
 
         def quantize(position: str, x: Tensor, mask: Tensor) -> Tensor:
@@ -86,27 +95,30 @@ class MQModel(Model):
         needed = self.training or torch.is_grad_enabled() or self.options.codebook.output != "soft"
         adapted = self.adapter(video, batch.frame_mask, text, word_mask, quantize if needed else _unchanged)
         frames = adapted.frames.relu() if self.options.rectify else adapted.frames
-        features, mask, sizes = self.pyramid(frames, batch.frame_mask.sum(1))
-        points = make_points(sizes, frames.device)
-
         with torch.autocast(frames.device.type, enabled=False):
-            features = features.float()
-            if not self.options.rectify:
-                features = torch.cat([frames * batch.frame_mask[:, :, None], features[:, sizes[0] :]], 1)
             words = torch.stack(adapted.words, 1).float()
             weights = self.pooling(words).masked_fill(~word_mask[:, None, :, None], -torch.inf).softmax(2)
             sentences = (weights * words).sum(2)
-            cosines = F.cosine_similarity(frames, sentences[:, -1:], dim=2)
-            logits, distances = self.score_head(features, mask, points)[:, :, 0], None
-            if self.boundary_head is not None and self.level_scales is not None:
-                scales = torch.cat([x.expand(n) for x, n in zip(self.level_scales, sizes, strict=True)])
-                distances = self.boundary_head(features, mask, points).exp() * scales[:, None]
-        return Outputs(
-            logits, distances, mask, points, cosines, adapted.class_tokens, sentences, assignment, match
+        return MQEncoding(
+            frames=frames,
+            sentence=sentences[:, -1],
+            match=match,
+            class_tokens=adapted.class_tokens,
+            sentences=sentences,
+            assignment=assignment,
         )
 
-    def losses(self, batch: Batch) -> dict[str, Tensor]:
-        out, weights, mask = self(batch), self.options.loss, batch.frame_mask
+    def align(self, batch: Batch) -> Batch:
+        if self.boundary_head is None:
+            return batch
+        (moments, windows), lengths = batch.labels(), batch.frame_mask.sum(1)
+        return dataclasses.replace(
+            batch, moments=widen(moments[:, None], lengths)[:, 0], windows=widen(windows, lengths)
+        )
+
+    def ground(self, encoding: MQEncoding, batch: Batch) -> dict[str, Tensor]:
+        weights, mask = self.options.loss, batch.frame_mask
+        out = self._heads(encoding, mask)
         with torch.autocast(mask.device.type, enabled=False):
             terms, labels, salient = self._head_losses(out, batch)
             chosen = losses.draw_frame(salient, mask)
@@ -122,12 +134,11 @@ class MQModel(Model):
             if (found := out.assignment) is not None:
                 terms["codebook"] = found.codebook_loss + weights.commitment * found.commitment_loss
             if out.match is not None:
-                shares = labels / labels.sum(1, keepdim=True).clamp(min=1e-6)
-                terms["match"] = -(out.match.masked_fill(~mask, -1e9).log_softmax(1) * shares).sum(1).mean()
+                terms["match"] = match_loss(out.match, labels, mask)
         return {name: getattr(weights, name) * term for name, term in terms.items()}
 
-    def decode(self, batch: Batch, count: int, nms_iou: float) -> Moments:
-        out = self(batch)
+    def locate(self, encoding: MQEncoding, batch: Batch, count: int, nms_iou: float) -> Moments:
+        out = self._heads(encoding, batch.frame_mask)
         scores = out.logits.sigmoid().masked_fill(~out.mask, -1)
         saliency = decoding.frame_scores(scores, out.points, batch.frame_mask).masked_fill(
             ~batch.frame_mask, 0
@@ -141,8 +152,24 @@ class MQModel(Model):
 
     def _video(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The adapter's input, [B, T, layers, tokens, C], and the early match's logits."""
-        frames, match = (batch.frames, None) if self.match is None else self.match(batch)
+        frames, match = self.inputs(batch)
         return frames if frames.dim() == 5 else frames[:, :, None, None], match
+
+    def _heads(self, encoding: MQEncoding, frame_mask: Tensor) -> Outputs:
+        frames = encoding.frames if encoding.gate is None else encoding.frames * encoding.gate[:, :, None]
+        features, mask, sizes = self.pyramid(frames, frame_mask.sum(1))
+        points = make_points(sizes, frames.device)
+        with torch.autocast(frames.device.type, enabled=False):
+            features = features.float()
+            if not self.options.rectify:
+                features = torch.cat([frames * frame_mask[:, :, None], features[:, sizes[0] :]], 1)
+            cosines = F.cosine_similarity(encoding.frames, encoding.sentence[:, None], dim=2)
+            logits, distances = self.score_head(features, mask, points)[:, :, 0], None
+            if self.boundary_head is not None and self.level_scales is not None:
+                scales = torch.cat([x.expand(n) for x, n in zip(self.level_scales, sizes, strict=True)])
+                distances = self.boundary_head(features, mask, points).exp() * scales[:, None]
+        passed_on = encoding.class_tokens, encoding.sentences, encoding.assignment, encoding.match
+        return Outputs(logits, distances, mask, points, cosines, *passed_on)
 
     def _head_losses(self, out: Outputs, batch: Batch) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """Also each frame's saliency label, and whether it may be drawn as the positive one."""
@@ -152,9 +179,7 @@ class MQModel(Model):
                 raise ValueError("batch has no saliency labels to compute a loss from")
             errors = F.binary_cross_entropy_with_logits(out.logits, batch.saliency, reduction="none")
             return {"score": losses.masked_mean(errors, out.mask)}, batch.saliency, batch.salient
-        if batch.windows is None:
-            raise ValueError("batch has no windows to compute a loss from")
-        windows = widen(batch.windows, batch.frame_mask.sum(1))
+        windows = batch.labels()[1]
         positive, targets = assign_targets(out.points, windows)
         terms = {
             "score": losses.focal_loss(out.logits, positive, out.mask, options.focal_alpha),

@@ -2,6 +2,7 @@ import dataclasses
 from typing import Any, Literal
 
 from vtgfast.models.interface import Model, ModelOptions
+from vtgfast.models.shuffling import ShuffleOptions, Shuffling
 
 
 def _limited(default: float, **limits: float) -> Any:
@@ -60,17 +61,21 @@ class MQOptions(ModelOptions):
     consensus: float = 0.0
     codebook: CodebookOptions = dataclasses.field(default_factory=CodebookOptions)
     loss: LossOptions = dataclasses.field(default_factory=LossOptions)
+    shuffle: ShuffleOptions = dataclasses.field(default_factory=ShuffleOptions)
 
     def build(self, feature_size: int, word_size: int, grid: tuple[int, ...] = ()) -> Model:
         from vtgfast.models.mq.model import MQModel  # it imports this module
 
-        return MQModel(feature_size, word_size, self, grid)
+        model = MQModel(feature_size, word_size, self, grid)
+        return Shuffling(model, self.shuffle) if self.shuffle.active else model
 
     def conflict(self, windows: bool, layers: bool) -> str | None:
         if self.width % 2 or self.width % self.heads:
             return f"model.width, {self.width}, must be even and a multiple of model.heads, {self.heads}"
         if windows != (self.task == "moments"):
             return f"the protocol needs model.task={'moments' if windows else 'highlights'}"
+        if self.shuffle.active and not windows:
+            return "shuffling moves a query's windows, and highlights have none; leave model.shuffle unset"
         if layers and self.match_size:
             return "the early match reads one vector a frame; set model.match_size=0 or features.layers=0"
         return None

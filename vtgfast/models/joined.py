@@ -1,0 +1,17 @@
+"""A linear layer on [frame ; sentence], without building that tensor."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def joined_linear(
+    layer: torch.nn.Linear, frames: Tensor, sentence: Tensor, gate: Tensor | None = None
+) -> Tensor:
+    """`layer(gate * [frame ; sentence])`. Shapes: frames [B, T, D]; sentence [B, D]; gate [B, T]."""
+    # The sentence is the same for every frame, so its half of the product is done once.
+    for_frames, for_sentence = layer.weight.chunk(2, 1)
+    if gate is None:
+        return F.linear(frames, for_frames) + F.linear(sentence, for_sentence, layer.bias)[:, None]
+    product = F.linear(frames, for_frames) + F.linear(sentence, for_sentence)[:, None]
+    return torch.addcmul(layer.bias, gate[:, :, None], product)
