@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from vtgfast.data import InputError, Query, features
+from vtgfast.data import InputError, Query, cache
 from vtgfast.data.features import FeatureOptions, FeatureStore
 
 FRAMES = np.arange(10, dtype=np.float16).reshape(5, 2)
@@ -12,9 +12,9 @@ def store(*sources, fps=1.0, duration=None, vids=("a",), **options):
     return FeatureStore(sources, queries, FeatureOptions(**options), fps)
 
 
-@pytest.mark.parametrize("cache", [0, 1 << 20])
-def test_streams_are_normalised_cut_and_joined_in_order(tmp_path, monkeypatch, cache):
-    monkeypatch.setattr(features, "CACHE_BYTES", cache)
+@pytest.mark.parametrize("room", [0, 1 << 20])
+def test_streams_are_normalised_cut_and_joined_in_order(tmp_path, monkeypatch, room):
+    monkeypatch.setattr(cache, "CACHE_BYTES", room)
     np.savez(tmp_path / "a.npz", rgb=FRAMES, flow=np.tile([3, 4], (4, 1)))
     joined = store(f"{tmp_path}::flow", f"{tmp_path}::rgb", normalize=("l2", "none")).read("a")
     assert joined.dtype == np.float32
@@ -55,7 +55,7 @@ def test_a_doubtful_rate_is_reported(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, r"no b\.npz or b\.npy"),
+        (None, r"no features of video 'b'"),
         (b"", r"b\.npz: not a readable"),
         (b"PK\x03\x04 cut short", r"b\.npz: not a readable"),
         ({"x": np.array([{}], dtype=object)}, "pickled"),

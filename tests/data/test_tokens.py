@@ -43,7 +43,7 @@ def test_the_last_layers_and_the_first_tokens_are_kept(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, r"no b\.npz or b\.npy"),
+        (None, r"no features of query 'b'"),
         (np.ones((2, 3)), r"shape \[3\], but those of qid 7 have \[2\]"),
         (np.array([[0, 1], [0, np.inf]]), "token 1 holds NaN or infinity"),
         (np.ones((0, 2)), r"\[tokens, channels\]"),

@@ -65,9 +65,9 @@ def test_an_imported_run_predicts_what_the_formulas_give(tmp_path):
         ({"coef": torch.full((4,), torch.nan)}, "coef holds NaN"),
         ({"adapter.scale": None}, "not an R2-Tuning checkpoint"),
         ({"note": fractions.Fraction(1, 2)}, r"holds a fractions\.Fraction; only tensors"),
-        (b"", "not a PyTorch checkpoint"),
-        (b"some text", "not a PyTorch checkpoint"),
-        (b"PK\x03\x04 cut short", "not a PyTorch checkpoint"),
+        (b"", "not a PyTorch file"),
+        (b"some text", "not a PyTorch file"),
+        (b"PK\x03\x04 cut short", "not a PyTorch file"),
     ],
 )
 def test_a_wrong_checkpoint_is_explained_and_leaves_no_folder(tmp_path, change, message):

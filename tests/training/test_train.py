@@ -73,7 +73,9 @@ def test_a_moment_is_found_far_past_max_frames(learnt, tmp_path):
     assert score_windows([row.windows for row in rows], [query.windows for query in queries])["R1@0.5"] > 40
     for row in rows:
         assert len(row.windows) == 10
-        assert all(score_windows([[w]], [row.windows[:i]])["mIoU"] < 50 for i, w in enumerate(row.windows))
+        assert all(
+            score_windows([[w]], [row.windows[:i]])["mIoU"] < 50 for i, w in enumerate(row.windows) if i
+        )
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -209,7 +211,7 @@ def test_run_folders_are_new_and_keep_their_split(data, tmp_path, monkeypatch):
 
 
 def test_bad_data_leaves_no_folder(data, tmp_path):
-    with pytest.raises(InputError, match=r"train\.jsonl, line 1: .*no synthetic1\.npz"):
+    with pytest.raises(InputError, match=r"train\.jsonl, line 1: .*no features of video 'synthetic1'"):
         train(out=tmp_path / "run", **data | {"features": tmp_path})
     assert not (tmp_path / "run").exists()
 

@@ -30,20 +30,34 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
 
 
-def add_fps(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--fps", type=float, metavar="X", help="the features' rate (default: the store's, or from durations)"
-    )
+def add_fps(parser: argparse.ArgumentParser, default: str = "the store's, or from durations") -> None:
+    parser.add_argument("--fps", type=float, metavar="X", help=f"the features' rate (default: {default})")
 
 
 def add_durations(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--durations", metavar="F", help="the videos' durations, for labels that have none")
+    parser.add_argument(
+        "--durations",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="F",
+        help="tables of the videos' lengths, for labels that have none",
+    )
+
+
+def add_trust_features(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust-features",
+        action="store_true",
+        help="go on though their values look unlike those of training",
+    )
 
 
 def add_training_data(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--train", metavar="F", help="training queries (default: a synthetic set)")
     add_features(parser)
     add_fps(parser)
+    add_durations(parser)
     add_settings(parser)
 
 
@@ -55,7 +69,9 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 def training_data(arguments: argparse.Namespace) -> dict[str, Any]:
     """What `add_training_data` parsed, as keyword arguments."""
-    given = {name: getattr(arguments, name) for name in ("train", "features", "text", "fps", "device")}
+    given = {
+        name: getattr(arguments, name) for name in ("train", "features", "text", "fps", "durations", "device")
+    }
     return given | {"settings": settings(arguments)}
 
 

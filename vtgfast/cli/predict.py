@@ -5,6 +5,7 @@ import logging
 
 from vtgfast import training
 from vtgfast.cli import common
+from vtgfast.data.predictions import FORMATS
 
 log = logging.getLogger(__name__)
 
@@ -13,12 +14,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run", metavar="RUN", help="a run folder")
     parser.add_argument("--queries", required=True, metavar="F", help="the queries; they need no labels")
     common.add_features(parser, required=True)
+    common.add_fps(parser, "the store's, or that of training")
+    common.add_durations(parser)
+    common.add_trust_features(parser)
     parser.add_argument("--out", required=True, metavar="F", help="the file to write")
+    parser.add_argument(
+        "--format", choices=FORMATS, default="jsonl", help="a benchmark server's (default: jsonl)"
+    )
     parser.add_argument("--checkpoint", choices=("best", "last"), default="best", help="default: best")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    names = ("queries", "features", "text", "out", "checkpoint", "device")
+    names = (
+        "queries",
+        "features",
+        "text",
+        "fps",
+        "durations",
+        "out",
+        "format",
+        "checkpoint",
+        "trust_features",
+        "device",
+    )
     predictions = training.predict(arguments.run, **{name: getattr(arguments, name) for name in names})
     if arguments.json:
         common.print_json({"out": arguments.out, "queries": len(predictions)})

@@ -1,9 +1,10 @@
 """Queries with their videos and words, in batches of similar length."""
 
 import copy
+import dataclasses
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from vtgfast.data.errors import InputError
 from vtgfast.data.features import FeatureStore
 from vtgfast.data.queries import Query
 from vtgfast.data.ratings import SLACK_CLIPS
+from vtgfast.data.streams import SLACK_FRAMES
 from vtgfast.data.text import Text
 from vtgfast.data.words import TextOptions
 
@@ -42,9 +44,7 @@ class Dataset:
         self.lengths = self._whole_lengths
         if store.options.long_videos == "cut":
             self.lengths = self.lengths.clip(max=self._max_frames)
-        # In seconds; a query that gives none lasts as long as its features.
-        ends = (self._whole_lengths / self.rates).tolist()
-        self.durations = np.array([query.duration or end for query, end in zip(queries, ends, strict=True)])
+        self.durations = np.array([store.duration(query) for query in queries])
         self._order: Callable[[str, int], np.ndarray] | None = None
         self._rated = any(query.ratings for query in queries)
         if self._rated:
@@ -108,16 +108,23 @@ class Dataset:
             yield f"{lost} where the video is cut at {self._max_frames} frames"
         elif min(last, self.lengths[index]) - max(first, 0) > self._max_frames:
             yield f"exceed features.max_frames, {self._max_frames}; raise it, or set features.resample"
+        repaired = training and not self.store.options.pad
         if start > end:
-            yield "are reversed" + (", and were swapped" if training else "")
-        if first < 0 or last > self._whole_lengths[index]:
-            yield "reach outside their video's frames" + (", and were clamped" if training else "")
+            yield "are reversed" + (", and were swapped" if repaired else "")
+        if start == end:
+            yield "are empty" + (", and were given one frame" if repaired else "")
+        # A last frame that is not whole may be missing, so the duration is what counts, within that slack.
+        frames = self._whole_lengths[index]
+        if first < 0 or last > min(self.durations[index] * self.rates[index], frames + SLACK_FRAMES) + 1e-6:
+            yield "reach outside their video" + (", and were clamped to its frames" if repaired else "")
 
     def _draw(self, index: int, rng: np.random.Generator) -> tuple[Crop, np.ndarray]:
         windows, length = self.queries[index].windows, int(self.lengths[index])
         if not windows:  # only rated frames, so any crop will do
             windows = ((0.0, math.inf),)
         window = windows[rng.integers(len(windows)) if len(windows) > 1 else 0]
+        if self.store.options.pad:  # the padding counts as video, and no label is repaired
+            return Crop(index, 0, length), (np.array(window) * self.rates[index]).clip(0, self._max_frames)
         first, last = (min(max(time * self.rates[index], 0), length) for time in sorted(window))
         start, size = 0, min(length, self._max_frames)
         if length > size:
@@ -160,24 +167,57 @@ class Dataset:
 
     def _frames(self, crop: Crop) -> np.ndarray:
         vid, length = self.queries[crop.query].vid, int(self.lengths[crop.query])
-        part = slice(crop.start, crop.stop)
-        return self.store.read(vid)[part if self._order is None else self._order(vid, length)[part]]
+        if self._order is None:
+            return self.store.read(vid, crop.start, crop.stop)
+        return self.store.read(vid, 0, length)[self._order(vid, length)[crop.start : crop.stop]]
 
     def _collate(
         self, crops: Sequence[Crop], moments: np.ndarray | None, device: torch.device, **more: np.ndarray
     ) -> Batch:
         videos = [self._frames(crop) for crop in crops]
-        return collate(videos, [self.sentences[crop.query] for crop in crops], moments, device, **more)
+        sentences = [self.sentences[crop.query] for crop in crops]
+        return collate(
+            videos, sentences, moments, device, self._max_frames if self.store.options.pad else 1, **more
+        )
 
 
-def hold_out(queries: Sequence[Query], share: float, seed: int) -> tuple[list[Query], list[Query]]:
-    """The queries to train on, and those of a seeded `share` of the videos."""
-    videos = sorted({query.vid for query in queries})
+def without_lost_windows(queries: Sequence[Query], store: FeatureStore) -> list[Query]:
+    """Training queries, less the windows that lie wholly outside their video. Those have no one repair."""
+    kept, lost = [], []
+    for query in queries:
+        end = max(store.duration(query), store.length(query.vid) / store.rate(query))
+        windows = tuple(w for w in query.windows if min(w) < end and (max(w) > 0 or min(w) == 0))
+        lost += [query] * (len(query.windows) - len(windows))
+        if windows or not query.windows:
+            kept.append(query if windows == query.windows else dataclasses.replace(query, windows=windows))
+    total = sum(len(query.windows) for query in queries)
+    if 2 * len(lost) > total:
+        raise InputError(
+            f"{lost[0].where}: {len(lost)} of {total} training windows lie wholly outside their video; are "
+            f"the times in seconds, and the features at {store.fps:.4g} frames a second?"
+        )
+    if lost:
+        log.warning(
+            "%d of %d training windows lie wholly outside their video, and were skipped (first: %s)",
+            *(len(lost), total, lost[0].where),
+        )
+    return kept
+
+
+def hold_out(
+    queries: Sequence[Query], share: float, seed: int, spellings: Mapping[str, str] | None = None
+) -> tuple[list[Query], list[Query]]:
+    """The queries to train on, and those of a seeded `share` of the videos.
+
+    `spellings` has one id for all those that mean the same video.
+    """
+    same = spellings or {query.vid: query.vid for query in queries}
+    videos = sorted({same[query.vid] for query in queries})
     if len(videos) < 2:
         raise InputError(f"{queries[0].where}: one video is too few to hold some out; give --val")
     chosen = np.random.default_rng(seed).permutation(len(videos))[: max(1, round(share * len(videos)))]
     held = {videos[index] for index in chosen}
-    return [q for q in queries if q.vid not in held], [q for q in queries if q.vid in held]
+    return [q for q in queries if same[q.vid] not in held], [q for q in queries if same[q.vid] in held]
 
 
 def _chunks(items: np.ndarray, size: int) -> list[np.ndarray]:

@@ -1,23 +1,24 @@
-"""Video features: one array a video, [frames, channels] or [frames, layers, tokens, channels]."""
+"""Video features as a model gets them: checked, joined, normalised and resampled, and read when needed."""
 
 import dataclasses
 import logging
-from collections.abc import Sequence
-from fractions import Fraction
+import os
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
 from tqdm import tqdm
 
-from vtgfast.data.arrays import ArrayFolder, as_floats
-from vtgfast.data.errors import InputError, some
-from vtgfast.data.files import PathLike
+from vtgfast.data.arrays import Features, Source, open_source
+from vtgfast.data.cache import Cache
+from vtgfast.data.errors import InputError
 from vtgfast.data.queries import Query
+from vtgfast.data.rates import Timing, stated_rate
+from vtgfast.data.signature import Signature
+from vtgfast.data.store import Store
+from vtgfast.data.streams import MAX_FRAMES, Streams
 
 log = logging.getLogger(__name__)
-
-CACHE_BYTES = 2 << 30  # videos past this are read again whenever they are needed
-SLACK_FRAMES = 2  # extractors disagree by this much about a video's end
 
 Normalization = Literal["none", "l2"]
 
@@ -29,142 +30,197 @@ class FeatureOptions:
     normalize: Normalization | tuple[Normalization, ...] = "none"
     layers: int = 0
     resample: float = 0.0
+    resample_by: Literal["mean", "pick"] = "mean"
     fit_duration: bool = False
     max_frames: int = dataclasses.field(default=256, metadata={"min": 2})
     long_videos: Literal["windows", "cut"] = "windows"
+    pad: bool = False
+
+    @property
+    def follows_durations(self) -> bool:
+        """Whether each video's own rate is used, and not one for all."""
+        return self.fit_duration or bool(self.resample and self.resample_by == "pick")
+
+
+def open_features(features: Features | Sequence[Features], *, layered: bool = False) -> list[Source]:
+    """One stream or several. Of a store, `layered` takes the tokens in place of the pooled vectors."""
+    one = isinstance(features, str | os.PathLike | Mapping | Store | Source)
+    return [open_source(source, layered=layered) for source in ([features] if one else features)]  # type: ignore
+
+
+def first_spellings(queries: Sequence[Query], source: Source) -> dict[str, str]:
+    """For each id, the first that means the same video."""
+    first: dict[str, str] = {}
+    for query in queries:
+        try:
+            first.setdefault(source.find(query.vid), query.vid)
+        except InputError as error:
+            raise InputError(f"{query.where}: {error}") from None
+    return {query.vid: first[source.find(query.vid)] for query in queries}
 
 
 class FeatureStore:
-    """The videos of some queries, checked, with their streams joined by channel and prepared for a model.
+    """The videos of some queries, each read through once, with their streams joined by channel.
 
-    `fps` is the files' frame rate, inferred from the durations if None. `widths` and `grid` are those that
-    a trained run expects. The grid is a frame's (layers, tokens), or empty where a frame is one vector.
+    `fps` is the files' frame rate; if None, it is a store's own, or inferred from the durations. `widths` and
+    `grid` are those that a trained run expects. With `strict_rate`, durations that contradict the rate are an
+    error and not a warning.
     """
 
     def __init__(
         self,
-        sources: Sequence[PathLike],
+        sources: Sequence[Features],
         queries: Sequence[Query],
         options: FeatureOptions,
         fps: float | None = None,
-        widths: Sequence[int] | None = None,
+        widths: Sequence[int] = (),
         grid: Sequence[int] = (),
+        *,
+        strict_rate: bool = False,
     ) -> None:
-        self.options = options
-        self._streams = [ArrayFolder(source) for source in sources]
-        normalize = options.normalize
+        self.options, normalize = options, options.normalize
+        self.sources = open_features(sources, layered=options.layers > 0)
         self._normalize = (normalize,) * len(sources) if isinstance(normalize, str) else normalize
-        if widths is not None and len(widths) != len(sources):
-            raise InputError(f"--features: the run was trained on {len(widths)} streams, not {len(sources)}")
         if len(self._normalize) != len(sources):
             raise InputError(
                 f"features.normalize has {len(self._normalize)} entries for {len(sources)} streams"
             )
-        if fps is not None and not 0 < fps < float("inf"):
-            raise InputError(f"--fps must be above 0, not {fps}")
-        self.widths, self.grid = list(widths or []), tuple(grid)
-        self._width_source = "the run was trained on"
-        self._cache: dict[str, np.ndarray] = {}
+        fps = stated_rate(fps, self.sources)
+        self._streams = Streams(self.sources, options.layers, widths, grid)
+        self._cache = Cache() if any(source.needs_cache for source in self.sources) else None
         self._stored_lengths: dict[str, int] = {}
-        self._scan(queries)
-        self.fps = _settle_rate(fps, queries, self._stored_lengths)
+        self.signatures: list[Signature] = []
+        self._scan(queries, timed=fps is not None)
+        self.widths, self.grid = self._streams.widths, self._streams.grid
+        self._durations = {query.vid: self._known_duration(query) for query in queries}
+        self.timing = Timing(queries, self._stored_lengths)
+        self.fps = self._settle_rate(fps, strict_rate)
+        if (longest := max(n / self._step(vid) for vid, n in self._stored_lengths.items())) > MAX_FRAMES:
+            raise InputError(
+                f"features.resample would make {longest:.3g} frames of a video; the limit is {MAX_FRAMES:,}"
+            )
 
     def length(self, vid: str) -> int:
         """The number of frames that `read` gives."""
-        stored, step = self._stored_lengths[vid], self._step
+        stored, step = self._stored_lengths[vid], self._step(vid)
         return max(1, int(np.ceil(stored / step - 1e-9)))
 
     def rate(self, query: Query) -> float:
         """Frames a second in what `read` gives."""
-        if self.options.fit_duration and query.duration:
-            return self.length(query.vid) / query.duration
+        if self.options.fit_duration and (duration := self._known_duration(query)):
+            return self.length(query.vid) / duration
         return self.options.resample or self.fps
 
-    def read(self, vid: str) -> np.ndarray:
+    def duration(self, query: Query) -> float:
+        """In seconds: the label's, or else a store's, or else as long as the frames last."""
+        return self._known_duration(query) or self.length(query.vid) / self.rate(query)
+
+    def read(self, vid: str, start: int = 0, stop: int | None = None) -> np.ndarray:
         """[frames, *grid, sum of the widths]: float32, or a grid's float16. Callers must not change it."""
-        frames = self._cache[vid] if vid in self._cache else self._join(vid)
-        if self._step == 1:
-            return frames
+        length, stored, step = self.length(vid), self._stored_lengths[vid], self._step(vid)
+        stop = length if stop is None else stop
+        if step == 1:
+            return self._read_stored(vid, start, stop)
         # Each new frame averages the stored ones from its start to the next one's, or repeats one.
-        starts = (np.arange(self.length(vid)) * self._step + 1e-9).astype(np.int64).clip(max=len(frames) - 1)
-        counts = np.diff(starts, append=len(frames)).clip(min=1).astype(np.float32)
-        return (np.add.reduceat(frames, starts, dtype=np.float32).T / counts).T
+        edges = (np.arange(start, stop + 1) * step + 1e-9).astype(np.int64).clip(max=stored - 1)
+        edges[-1] = stored if stop == length else max(edges[-1], edges[-2] + 1)
+        frames = self._read_stored(vid, int(edges[0]), int(edges[-1]))
+        if self.options.resample_by == "pick":
+            return frames[edges[:-1] - edges[0]].astype(np.float32)
+        counts = np.diff(edges).clip(min=1).astype(np.float32)
+        return (np.add.reduceat(frames, edges[:-1] - edges[0], dtype=np.float32).T / counts).T
 
-    @property
-    def _step(self) -> float:
-        return self.fps / (self.options.resample or self.fps)
+    def _known_duration(self, query: Query) -> float | None:
+        return query.duration or stored_duration(self.sources, query.vid)
 
-    def _scan(self, queries: Sequence[Query]) -> None:
+    def _step(self, vid: str) -> float:
+        """Stored frames for each that `read` gives."""
+        rate = self.options.resample
+        if rate and self.options.resample_by == "pick" and (duration := self._durations[vid]):
+            return self._stored_lengths[vid] / duration / rate
+        return self.fps / (rate or self.fps)
+
+    def _read_stored(self, vid: str, start: int, stop: int) -> np.ndarray:
+        if self._cache is not None and vid in self._cache:
+            return self._cache.read(vid, start, stop)
+        with self._streams.open(vid) as video:
+            if video.length != self._stored_lengths[vid]:
+                raise InputError(f"{video.streams[0].place}: the file changed while it was in use")
+            return _joined(self._normalized(video.read(start, stop)))
+
+    def _scan(self, queries: Sequence[Query], timed: bool) -> None:
         first_use = {query.vid: query for query in reversed(queries)}
         videos = [first_use[vid] for vid in dict.fromkeys(query.vid for query in queries)]
-        room = CACHE_BYTES
+        for source in self.sources:  # so that a missing file is named at once, however large the rest are
+            first_spellings(videos, source)
+        if not timed and not any(query.duration for query in queries):
+            raise InputError(f"{queries[0].where}: no durations to infer the frame rate from; give --fps")
+        uneven = []
         for query in tqdm(videos, "checking features", leave=False, disable=None, delay=1):
             try:
-                frames = self._join(query.vid)
+                if self._scan_video(query.vid):
+                    uneven.append(query.vid)
             except InputError as error:
                 raise InputError(f"{query.where}: {error}") from None
-            self._stored_lengths[query.vid] = len(frames)
-            if (room := room - frames.nbytes) >= 0:
-                self._cache[query.vid] = frames
+        if uneven:
+            log.info(
+                "%d of %d videos' streams differ by a frame or two, and were cut to the shortest (first: %s)",
+                *(len(uneven), len(videos), uneven[0]),
+            )
+        for source in self.sources:
+            if not source.encoding and (
+                others := [pair for pair in source.found.items() if len(set(pair)) > 1]
+            ):
+                log.info("%s: %d ids are spelt another way (%s is %s)", source.title, len(others), *others[0])
 
-    def _join(self, vid: str) -> np.ndarray:
-        arrays = [self._read(stream, vid) for stream in self._streams]
-        if not self.widths:
-            self.widths, self._width_source = [a.shape[-1] for a in arrays], f"video {vid} has"
-            self.grid = arrays[0].shape[1:-1]
-        for stream, array, width in zip(self._streams, arrays, self.widths, strict=True):
-            if array.shape[1:-1] != self.grid:
-                found, wanted = map(_describe_grid, (array.shape[1:-1], self.grid))
-                raise InputError(f"{stream.find(vid)}: {found} a frame, but {self._width_source} {wanted}")
-            if array.shape[-1] != width:
-                raise InputError(
-                    f"{stream.find(vid)}: {array.shape[-1]} channels, but {self._width_source} {width}"
-                )
-        lengths = [len(array) for array in arrays]
-        if max(lengths) - min(lengths) > SLACK_FRAMES:
-            files = (f"{stream.find(vid)} has {n}" for stream, n in zip(self._streams, lengths, strict=True))
-            raise InputError(f"the streams differ in their number of frames: {some(files)}")
-        for index, how in enumerate(self._normalize):
-            if how == "l2":
-                norms = np.linalg.norm(arrays[index].astype(np.float64), axis=-1, keepdims=True)
-                arrays[index] = (arrays[index] / norms.clip(min=1e-12)).astype(np.float32)
-        return np.concatenate([a[: min(lengths)] for a in arrays], -1) if len(arrays) > 1 else arrays[0]
+    def _scan_video(self, vid: str) -> bool:
+        """Whether its streams had to be cut."""
+        with self._streams.open(vid) as video:
+            self.signatures = self.signatures or [Signature.empty(width) for width in self._streams.widths]
+            sums, cache = [np.zeros((2, width)) for width in self._streams.widths], self._cache
+            for parts in map(self._normalized, video.checked_chunks()):
+                for total, part in zip(sums, parts, strict=True):
+                    total += Signature.row_sums(part)
+                if cache is not None and not cache.append(vid, _joined(parts)):
+                    cache = None
+            for signature, total in zip(self.signatures, sums, strict=True):
+                signature.add(total / video.length)
+            self._stored_lengths[vid] = video.length
+            return video.is_uneven
 
-    def _read(self, stream: ArrayFolder, vid: str) -> np.ndarray:
-        (path, array), layers = stream.load(vid), self.options.layers
-        if array.ndim not in (2, 4) or array.size == 0 or array.dtype.kind not in "fiu":
-            expected = "numbers, [frames, channels] or [frames, layers, tokens, channels]"
-            raise InputError(f"{path}: expected {expected}, not {array.dtype} {array.shape}")
-        if array.ndim == 4:
-            if array.shape[1] < layers:
-                raise InputError(f"{path}: {array.shape[1]} layers, but features.layers is {layers}")
-            array = array[:, -layers:] if layers else array[:, -1, 0]
-        return as_floats(array, path, "frame", keep_half=array.ndim == 4)
+    def _normalized(self, parts: list[np.ndarray]) -> list[np.ndarray]:
+        return [
+            _unit(part) if how == "l2" else part for part, how in zip(parts, self._normalize, strict=True)
+        ]
 
-
-def _describe_grid(grid: tuple[int, ...]) -> str:
-    return f"{grid[0]} layers of {grid[1]} tokens" if grid else "one vector"
-
-
-def _settle_rate(fps: float | None, queries: Sequence[Query], lengths: dict[str, int]) -> float:
-    timed = {query.vid: query.duration for query in queries if query.duration}
-    if not timed:
+    def _settle_rate(self, fps: float | None, strict: bool) -> float:
+        timing = self.timing
         if fps is None:
-            raise InputError(f"{queries[0].where}: no durations to infer the frame rate from; give --fps")
+            fps = timing.inferred_rate()
+            log.info("no --fps: taking %.4g, which fits the durations", fps)
+        if strict and timing.contradicts(fps):
+            raise InputError(
+                f"--features: by the durations they have {timing.typical_rate:.3g} frames a second "
+                f"({timing.misfits(fps, 0.15)[0]}), but the run was trained on {fps:.4g}; "
+                "give their rate as --fps"
+            )
+        if misfits := timing.misfits(fps):
+            log.warning(
+                "at %.4g frames a second, %d of %d videos do not fit their durations (%s); "
+                "the typical rate is %.3g",
+                *(fps, len(misfits), len(timing), misfits[0], timing.typical_rate),
+            )
         return fps
-    seconds, frames = np.array(list(timed.values())), np.array([lengths[vid] for vid in timed])
-    measured = float(np.median(frames / seconds))
-    if fps is None:
-        # Lengths are rounded to whole frames, so take the simplest rate that explains them.
-        simple = (float(Fraction(measured).limit_denominator(limit)) for limit in (1, 2, 4, 8, 16))
-        fps = next((r for r in simple if r and np.median(abs(frames - seconds * r)) <= 1), measured)
-        log.info("no --fps: taking %.4g, which fits the durations", fps)
-    expected = seconds * fps
-    if (off := abs(frames - expected) > SLACK_FRAMES + 0.05 * expected).any():
-        vid = list(timed)[off.argmax()]
-        log.warning(
-            "at %.4g frames a second, %d of %d videos do not fit their durations "
-            "(%s has %d frames for %g s); the typical rate is %.3g",
-            *(fps, off.sum(), len(off), vid, lengths[vid], timed[vid], measured),
-        )
-    return fps
+
+
+def stored_duration(sources: Sequence[Source], vid: str) -> float | None:
+    return next(filter(None, (source.duration(vid) for source in sources)), None)
+
+
+def _unit(frames: np.ndarray) -> np.ndarray:
+    norms = np.linalg.norm(frames.astype(np.float64), axis=-1, keepdims=True)
+    return (frames / norms.clip(min=1e-12)).astype(np.float32)
+
+
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate(parts, -1) if len(parts) > 1 else parts[0]

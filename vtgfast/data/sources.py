@@ -11,3 +11,4 @@ class Sources:
     text: str | None = None
     fps: float | None = None
     synthetic: bool = False
+    durations: tuple[str, ...] = ()

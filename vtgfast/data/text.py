@@ -7,12 +7,14 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from vtgfast.data.arrays import PLACEHOLDER
+from vtgfast.data.formats import SUFFIXES
 from vtgfast.data.queries import Query
 
 Kind = Literal["words", "features", "encoder"]
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FILE_SUFFIXES = (".txt", ".vec", ".npy", ".npz", ".gz", ".zip", ".bin")
+_FILE_SUFFIXES = (".txt", ".vec", ".gz", ".zip", ".bin", *SUFFIXES)
 
 
 class Sentences(Protocol):
@@ -39,4 +41,5 @@ def kind_of(source: str | None) -> Kind:
         return "words"
     if is_hub_name(source) or Path(source, "config.json").is_file():
         return "encoder"
-    return "features" if "::" in source or Path(source).is_dir() else "words"
+    arrays = "::" in source or PLACEHOLDER.search(source) or source.lower().endswith(SUFFIXES)
+    return "features" if arrays or Path(source).is_dir() else "words"

@@ -14,11 +14,14 @@ import numpy as np
 
 from vtgfast.data.errors import InputError, brief, some
 from vtgfast.data.files import PathLike, read_lines
+from vtgfast.data.limits import QUERY_CHARACTERS, QUERY_WORDS
 from vtgfast.data.queries import Query
 
 log = logging.getLogger(__name__)
 
 DRAWN_WIDTH = 300
+PADDING = "."
+MAX_WIDTH = 20_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,12 +30,26 @@ class TextOptions:
 
     max_words: int = dataclasses.field(default=64, metadata={"min": 1})
     unknown: Literal["drop", "draw"] = "drop"
+    punctuation: Literal["space", "delete"] = "space"
+    pad: bool = False
 
 
-def tokenize(text: str) -> list[str]:
-    """Lower-case words; punctuation counts as a space."""
-    kept = (c if unicodedata.category(c)[0] in "LMN" else " " for c in _fold(text).lower())
+def tokenize(text: str, punctuation: str = "space") -> list[str]:
+    """Lower-case words. Punctuation counts as a space; with "delete" a comma does, and the rest goes."""
+
+    def other(c: str) -> str:
+        return "" if punctuation == "delete" and c != "," and not c.isspace() else " "
+
+    kept = (c if unicodedata.category(c)[0] in "LMN" else other(c) for c in _fold(text).lower())
     return "".join(kept).split()
+
+
+def words_of(query: Query, punctuation: str = "space") -> list[str]:
+    if len(query.text) > QUERY_CHARACTERS or len(words := tokenize(query.text, punctuation)) > QUERY_WORDS:
+        raise InputError(
+            f"{query.where}: a query may have {QUERY_WORDS:,} words and {QUERY_CHARACTERS:,} characters"
+        )
+    return words
 
 
 def _fold(text: str) -> str:
@@ -53,6 +70,8 @@ def read_glove(path: PathLike, wanted: Iterable[str]) -> tuple[dict[str, np.ndar
             continue
         if width and len(values) > width and _vector(values[:1]) is None:  # an entry with a space in it
             continue
+        if len(values) > MAX_WIDTH:
+            raise InputError(f"{path}, line {number}: {len(values):,} numbers; the limit is {MAX_WIDTH:,}")
         vector = _vector(values)
         if vector is None or not values or len(values) != (width or len(values)):
             expected = f"a word and {width or 'its'} finite numbers, with spaces between"
@@ -80,7 +99,10 @@ def _vector(values: list[str]) -> np.ndarray | None:
 class Vocabulary:
     """Words and their frozen vectors, [words, width]. Unless `from_glove`, all of them are random draws."""
 
-    def __init__(self, words: Sequence[str], vectors: np.ndarray, from_glove: bool) -> None:
+    def __init__(
+        self, words: Sequence[str], vectors: np.ndarray, from_glove: bool, options: TextOptions | None = None
+    ) -> None:
+        self.options = options or TextOptions()
         self.words, self.vectors, self.from_glove = list(words), vectors, from_glove
         self._rows = {word: row for row, word in enumerate(words)}
 
@@ -93,27 +115,28 @@ class Vocabulary:
         cls, train: Sequence[Query], val: Sequence[Query], glove: PathLike | None, options: TextOptions
     ) -> "Vocabulary":
         """Every word that has a vector. Only training words can be given a drawn one."""
-        trained = _words(train)
+        trained, padding = _words(train, options), {PADDING} if options.pad else set()
         found: dict[str, np.ndarray] = {}
         width = DRAWN_WIDTH
         if glove is None:
             log.warning("no --text: each word gets a random vector, so words unseen in training mean nothing")
         else:
-            found, width = read_glove(glove, trained | _words(val))
+            found, width = read_glove(glove, trained | _words(val, options) | padding)
             if not trained & found.keys():
                 raise InputError(f"{glove}: none of the training queries' words has a vector here")
         if glove is None or options.unknown == "draw":
             found |= {word: _draw(word, width) for word in trained - found.keys()}
         if not found:
             raise InputError(f"{train[0].where}: none of the training queries has a word")
+        found |= {word: _draw(word, width) for word in padding - found.keys()}
         words = sorted(found)
-        return cls(words, np.stack([found[word] for word in words]), glove is not None)
+        return cls(words, np.stack([found[word] for word in words]), glove is not None, options)
 
     def extended(self, queries: Sequence[Query], glove: PathLike) -> "Vocabulary":
         """This vocabulary, and the new words of `queries` that `glove` has."""
         if not self.from_glove:
             raise InputError(f"{glove}: the run was trained without --text, so it cannot use these vectors")
-        found, width = read_glove(glove, _words(queries))
+        found, width = read_glove(glove, _words(queries, self.options))
         if width != self.width:
             raise InputError(f"{glove}: the vectors are {width} wide, but the run's are {self.width} wide")
         known = [word for word in found if word in self._rows]
@@ -121,14 +144,21 @@ class Vocabulary:
         if 2 * same < len(known):
             raise InputError(f"{glove}: these are not the word vectors that the run was trained with")
         new = sorted(found.keys() - self._rows.keys())
-        return Vocabulary(self.words + new, np.vstack([self.vectors, *(found[w] for w in new)]), True)
+        return Vocabulary(
+            self.words + new, np.vstack([self.vectors, *(found[w] for w in new)]), True, self.options
+        )
 
     def sentences(self, queries: Sequence[Query], max_words: int) -> "_Lookup":
-        return _Lookup(self.vectors, self.encode(queries, max_words))
+        rows = self.encode(queries, max_words)
+        if self.options.pad:
+            rows = [
+                np.pad(row, (0, max_words - len(row)), constant_values=self._rows[PADDING]) for row in rows
+            ]
+        return _Lookup(self.vectors, rows)
 
     def encode(self, queries: Sequence[Query], max_words: int) -> list[np.ndarray]:
         """Each query's rows of `vectors`. What is lost on the way is reported."""
-        sentences = [tokenize(query.text) for query in queries]
+        sentences = [words_of(query, self.options.punctuation) for query in queries]
         rows = [[self._rows[word] for word in words if word in self._rows] for words in sentences]
         dropped = Counter(word for words in sentences for word in words if word not in self._rows)
         if dropped:
@@ -151,8 +181,8 @@ class _Lookup:
         return self.vectors[self.rows[query]]
 
 
-def _words(queries: Sequence[Query]) -> set[str]:
-    return {word for query in queries for word in tokenize(query.text)}
+def _words(queries: Sequence[Query], options: TextOptions) -> set[str]:
+    return {word for query in queries for word in words_of(query, options.punctuation)}
 
 
 def _draw(word: str, width: int) -> np.ndarray:

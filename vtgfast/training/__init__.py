@@ -1,5 +1,6 @@
 """The loop, recipes and run folders, and the functions behind the commands."""
 
+from vtgfast.training.auditing import audit
 from vtgfast.training.environment import info
 from vtgfast.training.importing import import_checkpoint
 from vtgfast.training.inference import Answer
@@ -15,6 +16,7 @@ __all__ = [
     "Outcome",
     "Profile",
     "Recipe",
+    "audit",
     "import_checkpoint",
     "info",
     "load_recipe",

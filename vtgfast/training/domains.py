@@ -29,12 +29,13 @@ def domains_to_train(recipe: Recipe, sources: Sources | None) -> list[str]:
     if sources is None:
         return list(recipe.domains)
     ratings = PROTOCOLS[recipe.protocol].ratings
-    queries = read_queries(sources.train, labelled=False, ratings=ratings)
-    require_known(queries, list(recipe.domains), "recipe")
-    if sources.val is not None:
-        require_known(
-            read_queries(sources.val, labelled=False, ratings=ratings), list(recipe.domains), "recipe"
-        )
+    queries, *val = (
+        read_queries(path, labelled=False, ratings=ratings, durations=sources.durations)
+        for path in (sources.train, sources.val)
+        if path is not None
+    )
+    for part in (queries, *val):
+        require_known(part, list(recipe.domains), "recipe")
     present = {query.domain for query in queries}
     if absent := [name for name in recipe.domains if name not in present]:
         log.warning("domains with no training query, which the mean leaves out: %s", some(absent, 12))

@@ -1,10 +1,8 @@
 """From an R2-Tuning checkpoint (arXiv 2404.00801) to a run folder."""
 
-import pickle
-import re
-import warnings
-import zipfile
+import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,14 +10,15 @@ from torch import Tensor
 
 from vtgfast.data.errors import InputError, some
 from vtgfast.data.files import PathLike
+from vtgfast.data.formats import load_tensors
 from vtgfast.models.mq import MQOptions
 from vtgfast.models.mq.r2_tuning import checkpoint_key
+from vtgfast.training.feature_kind import FeatureKind
 from vtgfast.training.recipe import Recipe, load_recipe
 from vtgfast.training.run import Run
 
 TOKENS = 50  # of CLIP ViT-B/32, which the weights do not record
 _IGNORED = ("loss.", "clip.")
-_DAMAGED = (RuntimeError, EOFError, KeyError, IndexError, ValueError, zipfile.BadZipFile)
 
 
 def import_checkpoint(
@@ -68,11 +67,9 @@ def import_checkpoint(
     for name in ("best", "last"):
         run.save(name, weights, {})
     manifest = {
-        "features": {
-            "widths": [feature_size],
-            "fps": resolved.features.resample or 1.0,
-            "grid": [layers, TOKENS],
-        },
+        "features": dataclasses.asdict(
+            FeatureKind([feature_size], resolved.features.resample or 1.0, [layers, TOKENS])
+        ),
         "text": {"kind": "features", "width": word_size},
         "parameters": sum(weight.numel() for weight in weights.values()),
         "imported": str(checkpoint),
@@ -82,18 +79,7 @@ def import_checkpoint(
 
 
 def _read(path: PathLike) -> dict[str, Tensor]:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about the pickle protocol of a file that is then refused
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, *_DAMAGED) as error:
-        if found := re.search(r"GLOBAL (\S+)", str(error)):
-            raise InputError(
-                f"{path}: it holds a {found[1]}; only tensors and plain values are loaded"
-            ) from None
-        raise InputError(f"{path}: not a PyTorch checkpoint, or a damaged one") from None
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror or error}") from None
+    content = load_tensors(Path(path))
     state = content.get("state_dict", content) if isinstance(content, dict) else None
     if not isinstance(state, dict):
         raise InputError(f"{path}: expected a dict with its tensors under 'state_dict'")

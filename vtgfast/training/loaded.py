@@ -8,20 +8,24 @@ from pathlib import Path
 
 import torch
 
+from vtgfast.data.arrays import Features
 from vtgfast.data.dataset import Dataset
 from vtgfast.data.errors import InputError
-from vtgfast.data.features import FeatureStore
+from vtgfast.data.features import FeatureStore, open_features
 from vtgfast.data.files import PathLike
 from vtgfast.data.queries import Query, read_queries
+from vtgfast.data.signature import Signature
 from vtgfast.data.sources import Sources
+from vtgfast.data.store import Encoding
 from vtgfast.data.text import Kind, Text, kind_of
 from vtgfast.data.words import Vocabulary, tokenize
 from vtgfast.metrics.protocols import PROTOCOLS
 from vtgfast.models import Model
 from vtgfast.training import devices
 from vtgfast.training.domains import of_domain, require_known
-from vtgfast.training.inference import Answer, answer
-from vtgfast.training.preparation import as_paths, load_tokens
+from vtgfast.training.feature_kind import FeatureKind, require_alike
+from vtgfast.training.inference import WINDOWS, Answer, answer
+from vtgfast.training.preparation import load_tokens, stores_encoder
 from vtgfast.training.run import Run
 
 log = logging.getLogger(__name__)
@@ -31,10 +35,16 @@ class LoadedRun:
     """A run folder, read once. The weights, "best" or "last", are loaded when first needed.
 
     A run over several `domains` has no model of its own: `split` gives its parts, and `answer` uses them.
+    With `trust_features`, values that look unlike those of training get a warning and not an error.
     """
 
     def __init__(
-        self, folder: PathLike, *, checkpoint: str = "best", device: str | torch.device | None = None
+        self,
+        folder: PathLike,
+        *,
+        checkpoint: str = "best",
+        device: str | torch.device | None = None,
+        trust_features: bool = False,
     ) -> None:
         if checkpoint not in ("best", "last"):
             raise InputError(f"checkpoint must be 'best' or 'last', not {checkpoint!r}")
@@ -44,12 +54,23 @@ class LoadedRun:
         self.recipe = self._files.recipe
         self.protocol = PROTOCOLS[self.recipe.protocol]
         self.domains: list[str] = self.manifest.get("domains", [])
+        self._trust = trust_features
         self._parts: dict[str, LoadedRun] = {}
+
+    @functools.cached_property
+    def features(self) -> FeatureKind:
+        """What the run was trained on: widths, rate, grid and more."""
+        part = self._any_part
+        return FeatureKind.parse(part.manifest["features"], part.folder / "run.json")
+
+    @property
+    def encoding(self) -> Encoding | None:
+        """How the store that the run was trained on was made, if it was one."""
+        return next(filter(None, self.features.encodings), None)
 
     @property
     def video_encoder(self) -> str | None:
-        """The encoder of the store that the run was trained on, if it was."""
-        return next(filter(None, self._any_part.manifest["features"].get("encoders", ())), None)
+        return self.encoding.encoder if self.encoding else None
 
     @property
     def text_kind(self) -> Kind:
@@ -67,10 +88,10 @@ class LoadedRun:
     @functools.cached_property
     def model(self) -> Model:
         self._require_one_model()
-        features, weights = self.manifest["features"], self._files.load(self.checkpoint)[0]
+        kind, weights = self.features, self._files.load(self.checkpoint)[0]
         with devices.working_on(self.device):
             model = self.recipe.model.build(
-                sum(features["widths"]), self.manifest["text"]["width"], tuple(features["grid"])
+                sum(kind.widths), self.manifest["text"]["width"], tuple(kind.grid)
             )
         try:
             model.load_state_dict(weights)
@@ -81,10 +102,14 @@ class LoadedRun:
         return model.to(self.device).eval()
 
     def read_queries(
-        self, path: PathLike, *, labelled: bool = False, durations: PathLike | None = None
+        self,
+        path: PathLike,
+        *,
+        labelled: bool = False,
+        durations: PathLike | Sequence[PathLike] | None = None,
     ) -> list[Query]:
         """An annotation file, as the run's protocol reads it."""
-        return read_queries(path, labelled=labelled, ratings=self.protocol.ratings)
+        return read_queries(path, labelled=labelled, ratings=self.protocol.ratings, durations=durations)
 
     def training_queries(self) -> list[Query]:
         """The labelled queries that the run was trained on."""
@@ -92,15 +117,19 @@ class LoadedRun:
             return [query for name in self.domains for query in self._part(name).training_queries()]
         if (sources := self.sources) is None:
             raise InputError(f"{self.folder}: the run does not say what it was trained on")
-        path = str(self.folder / "train.jsonl") if sources.val is None else sources.train
-        return of_domain(self.read_queries(path, labelled=True), self.recipe.domain, path)
+        own = (self.folder / name for name in ("train.jsonl", "synthetic/train.jsonl"))
+        if path := next(filter(Path.is_file, own), None):
+            queries = self.read_queries(path, labelled=True)
+        else:
+            queries = self.read_queries(sources.train, labelled=True, durations=sources.durations)
+        return of_domain(queries, self.recipe.domain, str(path or sources.train))
 
     def require_sentence(self, sentence: str, text: PathLike | None = None) -> None:
         """Refuse a free sentence that the run has no way to encode."""
         source = None if text is None else os.fspath(text)
         if self.text_kind == "words":
             vocabulary = self._any_part._words([Query(0, "", sentence)], source)
-            if set(tokenize(sentence)).isdisjoint(vocabulary.words):
+            if set(tokenize(sentence, self.recipe.text.punctuation)).isdisjoint(vocabulary.words):
                 advice = "; give its GloVe file as --text" if vocabulary.from_glove and not source else ""
                 raise InputError(f"{self.folder}: the run knows no word of {sentence!r}{advice}")
         elif kind_of(source or self.text_encoder) != "encoder":
@@ -118,28 +147,50 @@ class LoadedRun:
         return [(self._part(name), [query for query in queries if query.domain == name]) for name in names]
 
     def dataset(
-        self, queries: Sequence[Query], features: PathLike | Sequence[PathLike], text: PathLike | None = None
+        self,
+        queries: Sequence[Query],
+        features: Features | Sequence[Features],
+        text: PathLike | None = None,
+        *,
+        fps: float | None = None,
     ) -> Dataset:
-        """The queries with their videos and words, which must be of the kind that the run was trained on."""
+        """The queries with their videos and words, which must be of the kind that the run was trained on.
+
+        `fps` is the features' rate, where it is not a store's or that of training.
+        """
         self._require_one_model()
-        trained_on = (self.manifest["features"][key] for key in ("fps", "widths", "grid"))
-        store = FeatureStore(as_paths(features), queries, self.recipe.features, *trained_on)
+        kind, options = self.features, self.recipe.features
+        streams = open_features(features, layered=bool(kind.grid))
+        kind.require_streams(streams)
+        untimed = options.follows_durations or not self.protocol.windows
+        rate = kind.rate(streams, fps, any_will_do=untimed or options.resample > 0)
+        assumed = fps is None and not any(stream.encoding for stream in streams)
+        strict = assumed and kind.fits_durations and not untimed
+        store = FeatureStore(streams, queries, options, rate, kind.widths, kind.grid, strict_rate=strict)
+        if trained := self._signatures[0]:
+            kind.require_values(store, trained, self._trust)
         source = None if text is None else os.fspath(text)
         return Dataset(queries, store, self._text(queries, source, store), self.recipe.text)
 
-    def infer(self, dataset: Dataset) -> list[Answer]:
+    def infer(self, dataset: Dataset, count: int = WINDOWS) -> list[Answer]:
+        """Up to `count` windows for each query."""
         with devices.working_on(self.device):
-            return answer(self.model, dataset, self.recipe, self.device)
+            return answer(self.model, dataset, self.recipe, self.device, count)
 
     def answer(
-        self, queries: Sequence[Query], features: PathLike | Sequence[PathLike], text: PathLike | None = None
+        self,
+        queries: Sequence[Query],
+        features: Features | Sequence[Features],
+        text: PathLike | None = None,
+        *,
+        fps: float | None = None,
+        count: int = WINDOWS,
     ) -> list[Answer]:
         """An answer for each query, in their order, each from the model of its domain."""
-        found = {
-            id(query): result
-            for part, group in self.split(queries)
-            for query, result in zip(group, part.infer(part.dataset(group, features, text)), strict=True)
-        }
+        found: dict[int, Answer] = {}
+        for part, group in self.split(queries):
+            answers = part.infer(part.dataset(group, features, text, fps=fps), count)
+            found.update(zip(map(id, group), answers, strict=True))
         return [found[id(query)] for query in queries]
 
     @property
@@ -148,7 +199,9 @@ class LoadedRun:
 
     def _part(self, name: str) -> "LoadedRun":
         if name not in self._parts:
-            self._parts[name] = LoadedRun(self.folder / name, checkpoint=self.checkpoint, device=self.device)
+            self._parts[name] = LoadedRun(
+                self.folder / name, checkpoint=self.checkpoint, device=self.device, trust_features=self._trust
+            )
         return self._parts[name]
 
     def _require_one_model(self) -> None:
@@ -157,6 +210,10 @@ class LoadedRun:
                 f"{self.folder}: the run has a model for each domain; give one, as "
                 f"{self.folder / self.domains[0]}"
             )
+
+    @functools.cached_property
+    def _signatures(self) -> tuple[list[Signature], Signature | None]:
+        return self._files.signatures()
 
     @functools.cached_property
     def _vocabulary(self) -> Vocabulary:
@@ -171,6 +228,13 @@ class LoadedRun:
         if self.text_kind == "words":
             return self._words(queries, source)
         encoder, width = self.text_encoder, self.manifest["text"]["width"]
+        if source is None and encoder and kind_of(encoder) != "encoder":
+            # A store of the same weights may know a newer place for them.
+            source = encoder = stores_encoder(store.sources) if encoder == self.video_encoder else None
+            if source is None:
+                raise InputError(
+                    f"the run's encoder is no longer in {self.text_encoder}; give its place as --text"
+                )
         if (source := source or encoder) is None or kind_of(source) == "words":
             wanted = f"the encoder {encoder}" if encoder else "a folder with each query's features"
             given = f", not {source}" if source else ""
@@ -182,4 +246,6 @@ class LoadedRun:
         tokens = load_tokens(source, queries, store, self.device)
         if tokens.width != width:
             raise InputError(f"{source}: {tokens.width} channels, but the run was trained on {width}")
+        if trained := self._signatures[1]:
+            require_alike(f"--text {source}", tokens.signature, trained, self._trust)
         return tokens

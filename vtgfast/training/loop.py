@@ -23,6 +23,7 @@ from vtgfast.ops.ranges import named
 from vtgfast.training import devices, schema
 from vtgfast.training.baselines import blind_baselines, random_baselines
 from vtgfast.training.domains import domains_to_train, mean_scores
+from vtgfast.training.feature_kind import FeatureKind
 from vtgfast.training.inference import infer
 from vtgfast.training.preparation import (
     Data,
@@ -70,6 +71,7 @@ def train(
     features: PathLike | Sequence[PathLike] = (),
     fps: float | None = None,
     text: PathLike | None = None,
+    durations: PathLike | Sequence[PathLike] = (),
     out: PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
     resume: bool = False,
@@ -79,7 +81,7 @@ def train(
 
     With no data, a synthetic set stands in. The recipe defaults to "span", or with no data to "demo".
     """
-    device, sources = devices.pick_device(device), given_sources(train, val, features, text, fps)
+    device, sources = devices.pick_device(device), given_sources(train, val, features, text, fps, durations)
     if resume:
         resolved, sources = _reopen(out, recipe, settings, sources)
         name = ""
@@ -113,7 +115,7 @@ def _fit(recipe: Recipe, sources: Sources | None, place: _Place, device: torch.d
     else:
         data = load_data(sources, recipe, device)
         run = place.open()
-    if place.resume and _fingerprint(data, sources) != run.manifest().get("fingerprint"):
+    if place.resume and _fingerprint(data) != run.manifest().get("fingerprint"):
         raise InputError(
             f"{run.folder}: the queries, features or word vectors differ from those the run began with"
         )
@@ -129,6 +131,7 @@ def _fit(recipe: Recipe, sources: Sources | None, place: _Place, device: torch.d
             trainer.restore(state)
             history = notes["history"]
         manifest = _manifest(sources, data, trainer)
+        run.save_signatures(data.train.store.signatures, data.text)
         run.describe(recipe, data.text, manifest)
         _announce(run, sources, data, manifest)
         saved = time.monotonic()
@@ -215,15 +218,15 @@ def _reopen(
     return resolved, sources or run.sources(manifest)
 
 
-def _fingerprint(data: Data, sources: Sources) -> str:
+def _fingerprint(data: Data) -> str:
     store, digest = data.train.store, hashlib.sha256()
     if isinstance(data.text, Vocabulary):
         digest.update(data.text.vectors.tobytes())
-    elif kind_of(sources.text) == "features":
+    elif kind_of(data.text_source) == "features":
         digest.update(data.train.sentences[0].tobytes())
     else:  # an encoder's last bits depend on the device
-        digest.update(ascii((Path(str(sources.text)).name, data.text.width)).encode())
-    digest.update(store.read(data.train.queries[0].vid).tobytes())
+        digest.update(ascii((Path(str(data.text_source)).name, data.text.width)).encode())
+    digest.update(store.read(data.train.queries[0].vid, 0, min(data.train.lengths[0], 64)).tobytes())
     for dataset in (data.train, data.val):
         labels = [(query.vid, query.text, query.windows) for query in dataset.queries]
         digest.update(ascii((labels, dataset.lengths.tolist(), float(store.fps), store.widths)).encode())
@@ -232,16 +235,16 @@ def _fingerprint(data: Data, sources: Sources) -> str:
 
 
 def _manifest(sources: Sources, data: Data, trainer: Trainer) -> dict[str, Any]:
-    store, kind = data.train.store, kind_of(sources.text)
+    kind = kind_of(data.text_source)
     return {
-        "features": {"widths": store.widths, "fps": store.fps, "grid": store.grid},
+        "features": dataclasses.asdict(FeatureKind.of(data.train.store)),
         "text": {
             "kind": kind,
             "width": data.text.width,
-            "encoder": sources.text if kind == "encoder" else None,
+            "encoder": data.text_source if kind == "encoder" else None,
         },
         "sources": dataclasses.asdict(sources),
-        "fingerprint": _fingerprint(data, sources),
+        "fingerprint": _fingerprint(data),
         "parameters": sum(weight.numel() for weight in trainer.model.parameters()),
         "device": str(trainer.device),
         "precision": trainer.precision,

@@ -12,13 +12,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from vtgfast.data.arrays import Source
 from vtgfast.data.batch import Batch
-from vtgfast.data.dataset import Dataset, hold_out
+from vtgfast.data.dataset import Dataset, hold_out, without_lost_windows
 from vtgfast.data.encoder import encode_tokens
 from vtgfast.data.errors import InputError
-from vtgfast.data.features import FeatureStore
+from vtgfast.data.features import FeatureStore, first_spellings, open_features
 from vtgfast.data.files import PathLike
 from vtgfast.data.queries import Query, read_queries
+from vtgfast.data.rates import stated_rate
 from vtgfast.data.sources import Sources
 from vtgfast.data.synthetic import write_synthetic
 from vtgfast.data.text import Text, is_hub_name, kind_of
@@ -41,6 +43,7 @@ class Data:
     train: Dataset
     val: Dataset
     text: Text
+    text_source: str | None  # --text, or the encoder of a store
 
 
 def as_paths(paths: PathLike | Sequence[PathLike]) -> tuple[str, ...]:
@@ -53,16 +56,19 @@ def given_sources(
     features: PathLike | Sequence[PathLike],
     text: PathLike | None,
     fps: float | None,
+    durations: PathLike | Sequence[PathLike] = (),
 ) -> Sources | None:
     """The data that the arguments name, with absolute paths; None if they name none."""
     folders = tuple(os.path.join(os.getcwd(), path) for path in as_paths(features))
-    if train is None and val is None and not folders and text is None and fps is None:
+    tables = tuple(map(os.path.abspath, as_paths(durations)))
+    if train is None and val is None and not folders and not tables and text is None and fps is None:
         return None
     if train is None or not folders:
         raise InputError("your own data needs both --train and --features")
     if text is not None:
         text = os.fspath(text) if is_hub_name(os.fspath(text)) else os.path.abspath(text)
-    return Sources(os.path.abspath(train), folders, None if val is None else os.path.abspath(val), text, fps)
+    val = None if val is None else os.path.abspath(val)
+    return Sources(os.path.abspath(train), folders, val, text, fps, durations=tables)
 
 
 def synthetic_sources(folder: Path, recipe: Recipe) -> Sources:
@@ -85,33 +91,72 @@ def load_data(sources: Sources, recipe: Recipe, device: torch.device = CPU) -> D
     protocol = PROTOCOLS[recipe.protocol]
 
     def read(path: str) -> list[Query]:
-        return of_domain(read_queries(path, ratings=protocol.ratings), recipe.domain, path)
+        queries = read_queries(path, ratings=protocol.ratings, durations=sources.durations)
+        return of_domain(queries, recipe.domain, path)
 
-    train = read(sources.train)
-    if sources.val is None:
-        train, val = hold_out(train, HELD_OUT, recipe.seed)
-    else:
-        val = read(sources.val)
-        if shared := {query.vid for query in train} & {query.vid for query in val}:
-            log.warning("videos in both --train and --val, which flatters the scores: %d", len(shared))
-    train = _long_enough(train, recipe.min_duration)
+    train, val = read(sources.train), None if sources.val is None else read(sources.val)
+    streams = open_features(sources.features, layered=recipe.features.layers > 0)
+    train, val = _split(train, val, streams[0], recipe)
     # Rated clips have no times, so any rate will do.
-    fps = 1.0 if sources.fps is None and not protocol.windows else sources.fps
-    store = FeatureStore(sources.features, train + val, recipe.features, fps)
-    if recipe.features.layers and not store.grid:
-        log.info(
-            "the features have one vector a frame, not the recipe's %d layers of tokens",
-            recipe.features.layers,
+    fps = stated_rate(sources.fps, streams) or (None if protocol.windows else 1.0)
+    store = FeatureStore(streams, train + val, recipe.features, fps)
+    _report_layers(store)
+    if protocol.windows and not recipe.features.follows_durations:
+        train, val = (
+            [dataclasses.replace(q, duration=store.duration(q)) for q in part] for part in (train, val)
         )
+        train = _long_enough(train, recipe.min_duration)
+    if not recipe.features.pad:
+        train = without_lost_windows(train, store)
+
     text: Text
-    if sources.text is None or kind_of(sources.text) == "words":
-        text = Vocabulary.build(train, val, sources.text, recipe.text)
+    source = sources.text or stores_encoder(streams)
+    if source is None or kind_of(source) == "words":
+        text = Vocabulary.build(train, val, source, recipe.text)
+    elif recipe.text.pad:
+        raise InputError(f"text.pad needs word vectors, not {source}; give a GloVe file as --text")
     else:
-        text = load_tokens(sources.text, train + val, store, device)
+        text = load_tokens(source, train + val, store, device)
     datasets = [Dataset(queries, store, text, recipe.text) for queries in (train, val)]
     datasets[0].report_labels(training=True)
     datasets[1].report_labels(training=False)
-    return Data(datasets[0], datasets[1], text)
+    return Data(datasets[0], datasets[1], text, source)
+
+
+def stores_encoder(streams: Sequence[Source]) -> str | None:
+    """The encoder of the first store among the streams, which stands in for --text."""
+    for stream in streams:
+        if stream.encoding:
+            if kind_of(encoder := stream.encoding.encoder) != "encoder":
+                raise InputError(
+                    f"{stream.title}: its encoder is no longer in {encoder}; give its place as --text"
+                )
+            return encoder
+    return None
+
+
+def _split(
+    train: list[Query], val: list[Query] | None, stream: Source, recipe: Recipe
+) -> tuple[list[Query], list[Query]]:
+    # A video too short to train on need have no features.
+    needed = [query for query in train if (query.duration or math.inf) >= recipe.min_duration] + (val or [])
+    same = {query.vid: query.vid for query in train} | first_spellings(needed, stream)
+    if val is None:
+        train, val = hold_out(train, HELD_OUT, recipe.seed, same)
+    elif shared := {same[query.vid] for query in train} & {same[query.vid] for query in val}:
+        log.warning("videos in both --train and --val, which flatters the scores: %d", len(shared))
+    return _long_enough(train, recipe.min_duration), val
+
+
+def _report_layers(store: FeatureStore) -> None:
+    wanted = store.options.layers
+    if wanted and not store.grid:
+        log.info("the features have one vector a frame, not the recipe's %d layers of tokens", wanted)
+    for source in store.sources:
+        if not wanted and source.encoding and source.encoding.layers:
+            log.info(
+                "%s: its %d layers go unused, as features.layers is 0", source.title, source.encoding.layers
+            )
 
 
 def _long_enough(queries: list[Query], seconds: float) -> list[Query]:

@@ -61,6 +61,7 @@ def profile(
     features: PathLike | Sequence[PathLike] = (),
     fps: float | None = None,
     text: PathLike | None = None,
+    durations: PathLike | Sequence[PathLike] = (),
     settings: Mapping[str, Any] | None = None,
     steps: int = 5,
     out: PathLike = "trace.json",
@@ -77,7 +78,7 @@ def profile(
     device, recipe = devices.pick_device(device), load_recipe(recipe, settings)
     if recipe.domains:
         recipe = load_recipe(recipe, {"domain": next(iter(recipe.domains))})
-    sources = given_sources(train, None, features, text, fps)
+    sources = given_sources(train, None, features, text, fps, durations)
     Path(out).parent.mkdir(parents=True, exist_ok=True)
     Path(out).touch()  # the profiler would only log a path that it cannot write
     with tempfile.TemporaryDirectory() as scratch, devices.working_on(device):

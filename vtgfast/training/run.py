@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,10 @@ from torch import Tensor
 from vtgfast._version import __version__
 from vtgfast.data.errors import InputError
 from vtgfast.data.files import PathLike, field, read_records, replacing
+from vtgfast.data.signature import Signature
 from vtgfast.data.sources import Sources
 from vtgfast.data.text import Text
+from vtgfast.data.tokens import Tokens
 from vtgfast.data.words import Vocabulary
 from vtgfast.training.recipe import Recipe, load_recipe
 
@@ -72,11 +74,7 @@ class Run:
         text = field(manifest, "text", dict, str(path))
         field(text, "kind", str, str(path))
         field(text, "width", int, str(path))
-        features = field(manifest, "features", dict, str(path))
-        field(features, "grid", list, str(path))
-        widths, fps = field(features, "widths", list, str(path)), features.get("fps")
-        if not isinstance(fps, int | float) or not all(isinstance(width, int) for width in widths):
-            raise InputError(f"{path}: 'features' must have a number as 'fps' and whole numbers as 'widths'")
+        field(manifest, "features", dict, str(path))
         return manifest
 
     def sources(self, manifest: Mapping[str, Any]) -> Sources | None:
@@ -92,7 +90,20 @@ class Run:
 
     def vocabulary(self) -> Vocabulary:
         tensors, notes = self.load("vocabulary")
-        return Vocabulary(notes["words"], tensors["vectors"].numpy(), notes["from_glove"])
+        return Vocabulary(notes["words"], tensors["vectors"].numpy(), notes["from_glove"], self.recipe.text)
+
+    def save_signatures(self, streams: Sequence[Signature], text: Text) -> None:
+        named = {str(index): signature for index, signature in enumerate(streams)}
+        named |= {"text": text.signature} if isinstance(text, Tokens) else {}
+        numbers = {name: {k: v for k, v in vars(one).items() if k != "sums"} for name, one in named.items()}
+        self.save("signatures", {name: torch.from_numpy(one.sums) for name, one in named.items()}, numbers)
+
+    def signatures(self) -> tuple[list[Signature], Signature | None]:
+        """Of each stream, and of the queries' features. An imported run has none."""
+        tensors, notes = self.load("signatures") if self.has("signatures") else ({}, {})
+        named = {name: Signature(sums.numpy(), **notes[name]) for name, sums in tensors.items()}
+        text = named.pop("text", None)
+        return [named[name] for name in sorted(named, key=int)], text
 
     def has(self, name: str) -> bool:
         return (self.folder / f"{name}.safetensors").is_file()

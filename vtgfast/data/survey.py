@@ -1,0 +1,144 @@
+"""All that is wrong with a data set's features and words, where loading them stops at the first fault."""
+
+import dataclasses
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from tqdm import tqdm
+
+from vtgfast.data.arrays import Features, Source
+from vtgfast.data.errors import InputError
+from vtgfast.data.features import open_features, stored_duration
+from vtgfast.data.files import PathLike
+from vtgfast.data.formats import FeatureError
+from vtgfast.data.queries import Query
+from vtgfast.data.rates import Timing, stated_rate
+from vtgfast.data.streams import Streams
+from vtgfast.data.text import kind_of
+from vtgfast.data.tokens import TokenFiles
+from vtgfast.data.words import read_glove, words_of
+
+TITLES = {
+    "missing_features": "videos with no features",
+    "ambiguous_videos": "videos whose name is ambiguous",
+    "empty_features": "videos with empty features",
+    "non_finite_features": "videos whose features hold NaN or infinity",
+    "unreadable_features": "videos whose features cannot be read",
+    "mismatched_features": "videos whose features have another shape, or streams of other lengths",
+    "wrong_rate": "videos whose frames do not fit their duration",
+    "text_missing_features": "queries with no features",
+    "text_ambiguous_features": "queries that share their features with another sentence",
+    "text_empty_features": "queries with empty features",
+    "text_non_finite_features": "queries whose features hold NaN or infinity",
+    "text_unreadable_features": "queries whose features cannot be read",
+    "text_mismatched_features": "queries whose features have another shape",
+    "words_without_vector": "words without a vector",
+    "queries_without_words": "queries none of whose words has a vector",
+}
+
+_Finding = tuple[str, str]  # a kind, and a message
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    faults: dict[str, list[str]]  # for each kind of `TITLES` that was found, a message for each case
+    durations: dict[str, float]  # of the videos, by their features, where that can be told
+    fps: float | None
+
+
+def survey(
+    queries: Sequence[Query],
+    features: Features | Sequence[Features] = (),
+    text: PathLike | None = None,
+    fps: float | None = None,
+) -> Survey:
+    """Read everything that training would. Only a wrong argument, or a broken GloVe file, is an error."""
+    sources = open_features(features, layered=True)
+    fps = stated_rate(fps, sources)
+    lengths: dict[str, int] = {}
+    found = list(_survey_videos(queries, sources, lengths)) if sources else []
+    if timing := Timing(queries, lengths):
+        fps = fps or timing.inferred_rate()
+        found += [("wrong_rate", f"{misfit}, at {fps:.4g} a second") for misfit in timing.misfits(fps)]
+    if text is not None and (kind := kind_of(os.fspath(text))) != "encoder":
+        found += (_survey_words if kind == "words" else _survey_tokens)(queries, text)
+    faults = defaultdict(list)
+    for fault, message in found:
+        faults[fault].append(message)
+    durations = {vid: stored_duration(sources, vid) or n / fps for vid, n in lengths.items()} if fps else {}
+    return Survey({fault: faults[fault] for fault in TITLES if fault in faults}, durations, fps)
+
+
+def with_durations(
+    queries: Sequence[Query], features: Features | Sequence[Features], fps: float | None = None
+) -> list[Query]:
+    """The queries, with any missing duration taken from the features. Only their headers are read."""
+    if all(query.duration for query in queries):
+        return list(queries)
+    sources = open_features(features)
+    fps, streams = stated_rate(fps, sources), Streams(sources, None)
+    lengths: dict[str, int] = {}
+    for query in _first_uses([query for query in queries if fps is None or not query.duration]):
+        try:
+            with streams.open(query.vid) as video:
+                lengths[query.vid] = video.length
+        except InputError as error:
+            raise InputError(f"{query.where}: {error}") from None
+    if fps is None:
+        if not (timing := Timing(queries, lengths)):
+            raise InputError("durations follow from the features only at a known rate; give --fps")
+        fps = timing.inferred_rate()
+    return [
+        q
+        if q.duration
+        else dataclasses.replace(q, duration=stored_duration(sources, q.vid) or lengths[q.vid] / fps)
+        for q in queries
+    ]
+
+
+def _first_uses(queries: Sequence[Query]) -> list[Query]:
+    first: dict[str, Query] = {}
+    for query in queries:
+        first.setdefault(query.vid, query)
+    return list(first.values())
+
+
+def _survey_videos(
+    queries: Sequence[Query], sources: list[Source], lengths: dict[str, int]
+) -> Iterator[_Finding]:
+    """Fills in `lengths` on the way."""
+    streams = Streams(sources, None)
+    for query in tqdm(_first_uses(queries), "checking features", leave=False, disable=None, delay=1):
+        try:
+            with streams.open(query.vid) as video:
+                lengths[query.vid] = video.length
+                for _ in video.checked_chunks():
+                    pass
+        except FeatureError as error:
+            kind = "ambiguous_videos" if error.fault == "ambiguous" else f"{error.fault}_features"
+            yield kind, f"{query.where}: {error}"
+
+
+def _survey_tokens(queries: Sequence[Query], source: PathLike) -> Iterator[_Finding]:
+    files = TokenFiles(source, 0)
+    for query in tqdm(queries, "checking text features", leave=False, disable=None, delay=1):
+        try:
+            files.read(query)
+        except FeatureError as error:
+            yield f"text_{error.fault}_features", f"{query.where}: {error}"
+
+
+def _survey_words(queries: Sequence[Query], glove: PathLike) -> Iterator[_Finding]:
+    sentences = [words_of(query) for query in queries]
+    known = read_glove(glove, {word for words in sentences for word in words})[0].keys()
+    places = defaultdict(list)
+    for query, words in zip(queries, sentences, strict=True):
+        if known.isdisjoint(words):
+            yield "queries_without_words", f"{query.where}: {query.text!r}"
+        for word in dict.fromkeys(words):
+            if word not in known:
+                places[word].append(query.where)
+    for word, where in sorted(places.items(), key=lambda item: -len(item[1])):
+        more = f" and {len(where) - 1:,} more" if len(where) > 1 else ""
+        yield "words_without_vector", f"{word!r} in {where[0]}{more}"
