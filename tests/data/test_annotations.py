@@ -6,6 +6,7 @@ from vtgfast.data import (
     InputError,
     Prediction,
     Query,
+    limits,
     read_predictions,
     read_queries,
     write_predictions,
@@ -62,13 +63,17 @@ def test_how_a_file_was_saved_changes_nothing(tmp_path, content):
         ("3", "expected a JSON object"),
         ("[" * 100_000, "nested too deeply"),
         ('{"qid": 1, "qid": 2}', "appears twice"),
-        ({"qid": "7"}, "already used"),
+        ({"qid": "7", "query": "Another."}, "already used for another sentence"),
+        ({"qid": 7, "vid": "z"}, "already used for another video"),
+        ({"qid": 7, "relevant_windows": [[1, 2]]}, "already used with other labels"),
+        ({"vid": "a\nb"}, "control character"),
+        ("{'qid': 1}", "double quotes"),
         ({"qid": True}, "'qid' must be text or a whole number"),
         ({"vid": " "}, "'vid' is empty"),
         ({"query": None}, "'query' is missing"),
         ({"duration": 0}, "must be above 0"),
         ({"duration": "1,5"}, "finite number"),
-        ({"relevant_windows": []}, "is empty"),
+        ({"relevant_windows": []}, "missing or empty"),
         ({"relevant_windows": [1, 2]}, r"must be \[start, end\]"),
         ({"relevant_windows": [[1, float("nan")]]}, "finite number"),
     ],
@@ -100,7 +105,7 @@ def test_json_by_video(tmp_path):
     ]
     with pytest.raises(InputError, match="video v: 1 sentences, but 2 timestamps"):
         read_queries(write(tmp_path, json.dumps({"v": video | {"sentences": ["one"]}})))
-    with pytest.raises(InputError, match="times in frames"):
+    with pytest.raises(InputError, match="could be frames or seconds"):
         read_queries(write(tmp_path, json.dumps({"v": video | {"num_frames": 90, "fps": 10}})))
 
 
@@ -116,3 +121,54 @@ def test_what_is_written_reads_back(tmp_path):
     write_predictions(tmp_path / "new" / "p.jsonl", predictions)
     assert read_queries(tmp_path / "q.jsonl") == QUERIES
     assert read_predictions(tmp_path / "new" / "p.jsonl") == predictions
+
+
+def test_an_exact_repeat_counts_once(tmp_path, caplog):
+    assert read_queries(write(tmp_path, TEXT + TEXT)) == QUERIES
+    assert "counted once: 2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"PK\x03\x04rest", "workbook"),
+        (b"\x1f\x8b\x08", "compressed"),
+        (TEXT.replace("crêpe", "блинчик").encode("cp1251"), "save it as UTF-8"),
+        (TEXT.encode("utf-16")[:-1], "save it as UTF-8"),
+        (TEXT[:-20], "line 2: not valid JSON"),
+        (TEXT + "\0" * 9, "line 3: a NUL"),
+        ("a,1,2,no header\n", "header video,start,end,query"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_file_that_cannot_be_read_says_why(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        read_queries(write(tmp_path, content))
+
+
+def nested(depth):
+    return TEXT.replace('"extra": 1', f'"note": "{"[" * 99}", "extra": {"[" * depth}{"]" * depth}')
+
+
+def test_limits_on_nesting_words_and_seconds(tmp_path):
+    assert read_queries(write(tmp_path, nested(limits.NESTING - 1))) == QUERIES
+    for content, message in [
+        (nested(limits.NESTING), "64 levels"),
+        (TEXT.replace("She", "a " * limits.QUERY_WORDS), "10,000 words"),
+        (TEXT.replace("She", "a" * limits.QUERY_CHARACTERS), "100,000 characters"),
+        (TEXT.replace("[1, 2], ", "[1, 2], " * limits.WINDOWS), "10,000 windows"),
+        (TEXT.replace("[1, 2]", "[1, 1e12]"), "1,000,000 s"),
+    ]:
+        with pytest.raises(InputError, match=f"line 2: .*{message}"):
+            read_queries(write(tmp_path, content))
+
+
+@pytest.mark.parametrize(
+    ("size", "message"), [(limits.FILE_BYTES + 1, "bytes"), (limits.LINE_CHARACTERS + 1, "characters")]
+)
+def test_limits_on_size(tmp_path, size, message):
+    with open(tmp_path / "q", "wb") as file:
+        file.write(b"{}")
+        file.truncate(size)
+    with pytest.raises(InputError, match=rf"over the limit of [\d,]+ {message}"):
+        read_queries(tmp_path / "q")

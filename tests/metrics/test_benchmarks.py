@@ -25,17 +25,27 @@ def saliency(*rows):
     return [{"pred_saliency_scores": row} for row in rows]
 
 
-def test_window_ap_worked_by_hand():
-    found = window_ap([(20, 30), (0, 8), (40, 50)], [0.1, 0.9, 0.5], [(0, 10), (20, 30)])
-    np.testing.assert_allclose(found, [5 / 6] * 7 + [1 / 6] * 3)
+def ap(ranked, truth):
+    return window_ap(np.array([ranked], float), np.array([truth], float), np.ones((1, len(truth)), bool))[0]
 
 
-def test_window_ap_reads_ten_windows_and_matches_each_truth_once():
-    assert not window_ap([(50, 60)] * 10 + [(0, 10)], [0.1] * 10 + [0.9], [(0, 10)]).any()
-    assert not window_ap([], None, [(0, 10)]).any()
-    assert window_ap([(0, 10), (0, 10)], None, [(0, 10), (20, 30)]).tolist() == [0.5] * 10
+def mean_ap(score, windows, truth):
+    found = score("qvhighlights", [{"relevant_windows": truth}], [{"pred_relevant_windows": windows}])
+    return found["MR-full-mAP"]
+
+
+def test_window_ap_worked_by_hand(score):
+    truth = [(0, 10), (20, 30)]
+    np.testing.assert_allclose(ap([(0, 8), (40, 50), (20, 30)], truth), [5 / 6] * 7 + [1 / 6] * 3)
+    assert mean_ap(score, [(20, 30, 0.1), (0, 8, 0.9), (40, 50, 0.5)], truth) == 63.33
+
+
+def test_window_ap_reads_ten_windows_and_matches_each_truth_once(score):
+    assert mean_ap(score, [(50, 60, 0.1)] * 10 + [(0, 10, 0.9)], [(0, 10)]) == 0
+    assert mean_ap(score, [], [(0, 10)]) == 0
+    assert ap([(0, 10), (0, 10)], [(0, 10), (20, 30)]).tolist() == [0.5] * 10
     # The first window fits both alike and takes the later, which leaves the second its own.
-    assert window_ap([(1, 11), (-2, 8)], None, [(0, 10), (2, 12)])[0] == 1
+    assert ap([(1, 11), (-2, 8)], [(0, 10), (2, 12)])[0] == 1
 
 
 @pytest.mark.parametrize(

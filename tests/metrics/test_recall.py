@@ -73,7 +73,7 @@ def test_predictions_by_video_match_by_order_and_letters(tmp_path, truth):
     rows = [{"sentence": f"query {i}", "timestamp": [i, i + 1], "gt_timestamp": [i, i + 2]} for i in (1, 2)]
     path = write(tmp_path / "p.json", [{"results": {"v": rows}}])
     assert (evaluate(path)["mIoU"], evaluate(path, truth)["mIoU"]) == (50, 100)
-    with pytest.raises(InputError, match="item 1: 'query 2' is 'Query 1"):
+    with pytest.raises(InputError, match="item 1: the sentence is 'query 2', but it is 'Query 1"):
         evaluate(write(path, [{"results": {"v": rows[::-1]}}]), truth)
 
 
@@ -97,3 +97,66 @@ def test_published_qvhighlights_predictions(data_dir):
         data_dir / "annotations/qvhighlights/highlight_val_release.jsonl",
     )
     assert (report["R1@0.5"], report["R1@0.7"]) == (official["MR-full-R1@0.5"], official["MR-full-R1@0.7"])
+
+
+def test_discounted_recall_worked_by_hand():
+    predicted = [[[10, 30], [12, 30]], [[60, 120]], [[0, 1]]]
+    truth = [[[0, 2], [12, 34]], [[50, 100]], [[50, 100]]]
+    found = score_windows(predicted, truth, "discounted", durations=[40, 100, 100])
+    # The second query's end is clamped to the video's, but only in its discount.
+    assert found["dR1@0.5"] == round(100 * (0.95 * 0.9 + 0.9) / 3, 2)
+    assert (found["dR5@0.5"], found["dR5@0.7"], found["R1@0.5"]) == (60, 30, 66.67)
+    with pytest.raises(InputError, match="needs durations"):
+        score_windows(predicted, truth, "discounted")
+
+
+def test_discounted_recall_takes_durations_from_a_table(tmp_path, truth):
+    predictions = write(tmp_path / "p.jsonl", lines(1, 2))
+    with pytest.raises(InputError, match=r"line 1: .*give --durations"):
+        evaluate(predictions, truth, protocol="discounted")
+    (tmp_path / "d.csv").write_text("id,length\nv,10\n")
+    assert evaluate(predictions, truth, protocol="discounted", durations=tmp_path / "d.csv")["dR1@0.7"] == 100
+
+
+def test_ego4d_scores_only_what_is_submitted_and_needs_more_than_the_threshold(tmp_path, truth, caplog):
+    path = write(tmp_path / "p.jsonl", [{"qid": 1, "pred_relevant_windows": [[1, 3], [1, 2]]}])
+    assert evaluate(path, truth, protocol="ego4d") == {
+        **{"protocol": "ego4d", "queries": 1},
+        **{"R1@0.3": 100, "R1@0.5": 0, "R5@0.3": 100, "R5@0.5": 100, "mIoU": 50},
+    }
+    assert "no prediction for 1 of 2" in caplog.text
+    with pytest.raises(InputError, match="no such query"):
+        evaluate(write(path, lines(3)), truth, protocol="ego4d")
+
+
+def test_other_ranks_and_thresholds(tmp_path, truth):
+    path = write(tmp_path / "p.jsonl", lines(1, 2))
+    assert list(evaluate(path, truth, ranks=[10], thresholds=[0.01]))[2:] == ["R10@0.01", "mIoU"]
+    for options in ({"thresholds": [50]}, {"ranks": [0]}, {"ranks": [1], "protocol": "qvhighlights"}):
+        with pytest.raises(InputError, match=r"--ranks|--thresholds"):
+            evaluate(path, truth, **options)
+
+
+def test_a_video_may_be_spelled_another_way_unless_that_is_ambiguous(tmp_path):
+    (truth := tmp_path / "val.csv").write_text("video,start,end,query\nday1/a.mp4,0,1,x\nday2/b.mp4,1,2,y\n")
+    results = {
+        vid: [{"sentence": text, "timestamp": [i, i + 1]}] for i, (vid, text) in enumerate(["ax", "by"])
+    }
+    path = write(tmp_path / "p.json", [{"results": results}])
+    assert evaluate(path, truth)["mIoU"] == 100
+    truth.write_text(truth.read_text().replace("b.mp4", "a.mp4"))
+    with pytest.raises(InputError, match=r"day1/a\.mp4, day2/a\.mp4"):
+        evaluate(path, truth)
+
+
+def test_made_ids_survive_a_new_name_but_not_a_new_order(tmp_path):
+    rows = [
+        {"qid": f"val_{i}", "vid": "v", "query": text, "pred_relevant_windows": [[i, i + 1]]}
+        for i, text in enumerate("xy")
+    ]
+    path = write(tmp_path / "p.jsonl", rows)
+    (tmp_path / "renamed.txt").write_text("v 0 1##x\nv 1 2##y\n")
+    assert evaluate(path, tmp_path / "renamed.txt")["mIoU"] == 100
+    (tmp_path / "val.txt").write_text("v 1 2##y\nv 0 1##x\n")
+    with pytest.raises(InputError, match="the sentence is 'x', but it is 'y'"):
+        evaluate(path, tmp_path / "val.txt")

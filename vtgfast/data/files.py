@@ -7,46 +7,102 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from vtgfast.data import limits
 from vtgfast.data.errors import InputError, brief
 
 PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike] | None
+Record = tuple[str, dict[str, Any]]  # a JSON object, after its place for messages
 
 # Latin text in Windows-1252 is next to never valid UTF-8, so each stray byte can be read as the former.
 _WINDOWS_1252 = "vtgfast.windows-1252"
 _SPACE = re.compile(r"[\s\ufeff]*")
+_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
+_BRACKETS_ALONE = bytes.maketrans(b"{}", b"[]"), bytes(set(range(256)) - set(b"[]{}"))
+_NOT_TEXT = {
+    b"PK\x03\x04": "a workbook or a zip archive; save it as CSV, or unpack it",
+    b"\xd0\xcf\x11\xe0": "a workbook; save it as CSV",
+    b"\x1f\x8b": "compressed; unpack it",
+    b"{\\rtf": "rich text; save it as plain text",
+}
 
 
 def _as_windows_1252(error: Any) -> tuple[str, int]:
+    stray = error.object[error.start : error.start + 4]
+    # No Latin word has four such letters in a row; Cyrillic and East Asian ones do.
+    if error.encoding != "utf-8" or (len(stray) == 4 and min(stray) >= 0x80 and len(set(stray)) > 2):
+        raise error
     return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
 
 
 codecs.register_error(_WINDOWS_1252, _as_windows_1252)
 
 
+def each_path(paths: Paths) -> list[PathLike]:
+    return [paths] if isinstance(paths, str | os.PathLike) else list(paths or ())
+
+
 def read_lines(path: PathLike) -> Iterator[str]:
     """The lines of a file in UTF-8, UTF-16 or Windows-1252, with any line ending."""
     try:
         with open(path, "rb") as raw:
-            yield from io.TextIOWrapper(raw, _encoding(raw.peek(2)[:2]), _WINDOWS_1252)
+            head = raw.peek(8)
+            for magic, what in _NOT_TEXT.items():
+                if head.startswith(magic):
+                    raise InputError(f"{path}: the file is {what}")
+            with io.TextIOWrapper(raw, _encoding(head[:4]), _WINDOWS_1252) as file:
+                for count, line in enumerate(iter(lambda: file.readline(limits.LINE_CHARACTERS + 1), ""), 1):
+                    if len(line) > limits.LINE_CHARACTERS:
+                        raise InputError(
+                            f"{path}, line {count}: over the limit of {limits.LINE_CHARACTERS:,} characters"
+                        )
+                    yield line
+    except UnicodeError:
+        raise InputError(
+            f"{path}: not whole text in UTF-8, UTF-16 or Windows-1252; save it as UTF-8"
+        ) from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}") from None
 
 
 def _encoding(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
-    if b"\0" in head:
+    if b"\0" in head[:2]:
         return "utf-16-be" if head[0] == 0 else "utf-16-le"
     return "utf-8-sig"
 
 
-def read_records(path: PathLike) -> list[tuple[str, dict[str, Any]]]:
-    """Each JSON object in a file, after its place for messages: one object, one a line, or a list."""
-    text = "".join(read_lines(path))
+def read_text(path: PathLike) -> str:
+    """A whole file that is not blank, with "\\n" between its lines."""
+    whole, too_large = io.StringIO(), f"{path}: over the limit of {limits.FILE_BYTES:,} bytes"
+    if os.path.isfile(path) and os.path.getsize(path) > limits.FILE_BYTES:
+        raise InputError(too_large)
+    for line in read_lines(path):
+        whole.write(line)
+        if whole.tell() > limits.FILE_BYTES:  # a pipe has no size to ask for
+            raise InputError(too_large)
+    text = whole.getvalue().replace("\n\ufeff", "\n")  # files that were joined keep their marks
+    if _SPACE.fullmatch(text):
+        raise InputError(f"{path}: the file is empty")
+    if (nul := text.find("\0")) >= 0:
+        line_number = text.count("\n", 0, nul) + 1
+        raise InputError(f"{path}, line {line_number}: a NUL character; the file is damaged, or is not text")
+    return text
+
+
+def read_records(path: PathLike) -> list[Record]:
+    return parse_records(read_text(path), path)
+
+
+def parse_records(text: str, path: PathLike) -> list[Record]:
+    """Each JSON object in a file's text: one object, one a line, or a list."""
     decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
     records: list[tuple[str, Any]] = []
     line, counted, end = 1, 0, 0
@@ -55,13 +111,16 @@ def read_records(path: PathLike) -> list[tuple[str, dict[str, Any]]]:
         where = f"{path}, line {line}"
         try:
             value, end = decoder.raw_decode(text, start)
+            too_deep = _too_deep(text[start:end])
         except json.JSONDecodeError as error:
             place = f"line {error.lineno}, column {error.colno}"
             raise InputError(f"{where}: not valid JSON ({_cause(error)}: {place})") from None
         except RecursionError:
-            raise InputError(f"{where}: the JSON is nested too deeply") from None
+            too_deep = True
         except ValueError as error:
             raise InputError(f"{where}: {error}") from None
+        if too_deep:
+            raise InputError(f"{where}: the JSON is nested too deeply; the limit is {limits.NESTING} levels")
         if isinstance(value, list):
             records += [(f"{where}, item {index}", item) for index, item in enumerate(value, 1)]
         else:
@@ -74,12 +133,25 @@ def read_records(path: PathLike) -> list[tuple[str, dict[str, Any]]]:
     return records
 
 
+def _too_deep(valid_json: str) -> bool:
+    if valid_json.count("[") + valid_json.count("{") <= limits.NESTING:
+        return False
+    brackets = _STRING.sub("", valid_json).encode().translate(*_BRACKETS_ALONE)
+    for _ in range(limits.NESTING):
+        brackets = brackets.replace(b"[]", b"")  # the innermost level
+    return bool(brackets)
+
+
 def _cause(error: json.JSONDecodeError) -> str:
     before, after = error.doc[: error.pos].rstrip()[-1:], error.doc[error.pos : error.pos + 3]
-    if before == "," and after.startswith(("}", "]")):
+    if (before == "," and after.startswith(("}", "]"))) or "trailing comma" in error.msg:
         return "it allows no comma after the last item"
     if after.startswith(("//", "/*", "#")):
         return "it allows no comments"
+    if after.startswith(("'", "\u201c", "\u201d", "\u201e")):
+        return 'text needs straight double quotes, "'
+    if not after.strip():
+        return "the file ends too soon"
     return "remove the code fence" if after == "```" else error.msg
 
 
@@ -107,10 +179,21 @@ def field(record: Any, key: str, kind: type | tuple[type, ...], where: str) -> A
 
 def number(value: Any, what: str, where: str) -> float:
     """A finite number, which may be in quotes."""
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
+    try:
         if not isinstance(value, bool) and math.isfinite(result := float(value)):
             return result
+    except (TypeError, ValueError, OverflowError):
+        pass
     raise InputError(f"{where}: {what} must be a finite number, not {brief(value)}")
+
+
+def numbers(values: Sequence[Any], what: str, where: str) -> tuple[float, ...]:
+    """`number` of each, with no Python call for each unless one is wrong."""
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        result = tuple(map(float, values))
+        if math.isfinite(sum(result)) and bool not in map(type, values):
+            return result
+    return tuple(number(value, what, where) for value in values)
 
 
 @contextlib.contextmanager

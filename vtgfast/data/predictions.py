@@ -1,21 +1,33 @@
-"""Prediction files: Moment-DETR jsonl, and the JSON by video of the shuffling paper's code."""
+"""Prediction files: Moment-DETR jsonl, Ego4D's JSON, and the JSON by video of the shuffling paper's code."""
 
 import dataclasses
-from collections import defaultdict
+import itertools
+import logging
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from vtgfast.data.errors import InputError, brief, some
-from vtgfast.data.files import PathLike, field, number, read_records, write_records
-from vtgfast.data.queries import Query, Window, read_id, read_window
-from vtgfast.data.words import tokenize
+from vtgfast.data import limits
+from vtgfast.data.durations import read_duration
+from vtgfast.data.errors import InputError, brief, suggest
+from vtgfast.data.files import PathLike, field, number, numbers, read_records, write_records
+from vtgfast.data.layouts.query import Query, Window, read_id, read_name, read_window
+
+log = logging.getLogger(__name__)
+
+FORMATS = ("jsonl", "qvhighlights", "ego4d")
+
+_EGO4D_HEADER = {"version": "1.0", "challenge": "ego4d_nlq_challenge"}
+_EGO4D_ID = re.compile(r"(.+)_([0-9]{1,9})")
+_QVHIGHLIGHTS_ID = re.compile(r"0|[1-9][0-9]{0,17}")
+_SCORED_WINDOWS = {"qvhighlights": 10, "ego4d": 5}
 
 
 @dataclasses.dataclass(frozen=True)
 class Prediction:
     """A query's windows in seconds, best first, and a saliency for each clip; either may be absent.
 
-    The layout by video has no `qid`, but may hold `truth`.
+    The layout by video has no `qid`, but may hold `truth` and the video's `duration`.
     """
 
     qid: int | str | None
@@ -26,34 +38,22 @@ class Prediction:
     truth: Window | None = None
     where: str = dataclasses.field(default="", compare=False)
     saliency: tuple[float, ...] | None = None
+    duration: float | None = None
 
 
 def read_predictions(path: PathLike) -> list[Prediction]:
-    """The predictions of a file in either layout."""
+    """The predictions of a file in any of the three layouts."""
     records = read_records(path)
-    if len(records) == 1 and "results" in records[0][1]:
-        predictions = list(_from_videos(path, field(records[0][1], "results", dict, str(path))))
-    else:
+    first = records[0][1]
+    if len(records) > 1 or "results" not in first or "qid" in first:
         predictions = [_from_line(where, record) for where, record in records]
+    elif isinstance(field(first, "results", (list, dict), str(path)), list):
+        predictions = list(_from_ego4d(path, first))
+    else:
+        predictions = list(_from_videos(path, first["results"]))
     if not predictions:
         raise InputError(f"{path}: the file has no predictions")
     return predictions
-
-
-def write_predictions(path: PathLike, predictions: Sequence[Prediction]) -> None:
-    """Write Moment-DETR jsonl."""
-    records = []
-    for p in predictions:
-        record: dict[str, Any] = {"qid": p.qid, "query": p.text, "vid": p.vid}
-        if p.windows is not None:
-            rows: Sequence[Sequence[float]] = p.windows
-            if p.scores is not None:
-                rows = [(*window, score) for window, score in zip(p.windows, p.scores, strict=True)]
-            record["pred_relevant_windows"] = rows
-        if p.saliency is not None:
-            record["pred_saliency_scores"] = p.saliency
-        records.append(record)
-    write_records(path, records)
 
 
 def windows_of(predictions: Sequence[Prediction]) -> list[tuple[Window, ...]]:
@@ -64,66 +64,104 @@ def windows_of(predictions: Sequence[Prediction]) -> list[tuple[Window, ...]]:
     return [prediction.windows or () for prediction in predictions]
 
 
-def match(predictions: Sequence[Prediction], queries: Sequence[Query]) -> list[Prediction]:
-    """Each query's prediction: by id, or where there are none, by video and order."""
-    by_id = predictions[0].qid is not None
-    found: dict[object, Prediction] = {}
-    for key, prediction in zip(_keys(predictions, by_id), predictions, strict=True):
-        if (earlier := found.setdefault(key, prediction)) is not prediction:
-            raise InputError(f"{prediction.where}: qid {key} is predicted twice ({earlier.where})")
-    keys = list(_keys(queries, by_id))
-    if missing := [query for key, query in zip(keys, queries, strict=True) if key not in found]:
-        count = f"{len(missing):,} of {len(queries):,} queries"
-        raise InputError(f"{missing[0].where}: no prediction for {count}: {some(q.qid for q in missing)}")
-    matched = [found.pop(key) for key in keys]
-    if found:
-        first = next(iter(found.values()))
-        raise InputError(f"{first.where}: no such query in the truth ({len(found):,} such predictions)")
-    for prediction, query in zip(matched, queries, strict=True):
-        if not by_id and "".join(tokenize(prediction.text or "")) != "".join(tokenize(query.text)):
-            raise InputError(f"{prediction.where}: {prediction.text!r} is {query.text!r} in {query.where}")
-        if prediction.vid not in (None, query.vid):
-            raise InputError(
-                f"{prediction.where}: video {prediction.vid!r} is {query.vid!r} in {query.where}"
-            )
-    return matched
-
-
-def _keys(rows: Sequence[Prediction] | Sequence[Query], by_id: bool) -> Iterator[object]:
-    counts: dict[str | None, int] = defaultdict(int)
-    for row in rows:
-        counts[row.vid] += 1
-        yield str(row.qid) if by_id else (row.vid, counts[row.vid])
-
-
 def _from_line(where: str, record: dict[str, Any]) -> Prediction:
-    qid, saliency = read_id(record, "qid", where), None
+    qid, saliency, windows, scores = read_id(record, "qid", where), None, None, None
     if record.get("pred_saliency_scores") is not None:
-        saliency = tuple(
-            number(x, "a saliency", where) for x in field(record, "pred_saliency_scores", list, where)
-        )
-    timed = saliency is None or record.get("pred_relevant_windows") is not None
-    rows = field(record, "pred_relevant_windows", list, where) if timed else []
-    for row in rows:
-        if not isinstance(row, list) or len(row) not in (2, 3):
-            raise InputError(
-                f"{where}: a window must be [start, end, score] or [start, end], not {brief(row)}"
-            )
-    windows = tuple(read_window(row[:2], where) for row in rows) if timed else None
-    scored = timed and all(len(row) == 3 for row in rows)
-    scores = tuple(number(row[2], "a window's score", where) for row in rows) if scored else None
+        saliency = numbers(field(record, "pred_saliency_scores", list, where), "a saliency", where)
+    if saliency is None or record.get("pred_relevant_windows") is not None:
+        windows, scores = _read_windows(field(record, "pred_relevant_windows", list, where), where)
     vid = None if record.get("vid") is None else str(read_id(record, "vid", where))
-    text = record.get("query")
-    return Prediction(
-        qid, vid, text if isinstance(text, str) else None, windows, scores, None, where, saliency
-    )
+    text = record["query"] if isinstance(record.get("query"), str) else None
+    return Prediction(qid, vid, text, windows, scores, None, where, saliency)
+
+
+def _read_windows(rows: list[Any], where: str) -> tuple[tuple[Window, ...], tuple[float, ...] | None]:
+    for row in rows:
+        if not isinstance(row, list) or len(row) not in (2, 3) or len(row) != len(rows[0]):
+            raise InputError(
+                f"{where}: the windows must all be [start, end, score] or all [start, end], not {brief(row)}"
+            )
+    step = len(rows[0]) if rows else 3
+    values = numbers(list(itertools.chain.from_iterable(rows)), "a window's time or score", where)
+    starts, ends = values[::step], values[1::step]
+    if (farthest := max(map(abs, starts + ends), default=0)) > limits.SECONDS:
+        raise InputError(f"{where}: a window reaches {farthest:g} s, over the limit of {limits.SECONDS:,} s")
+    return tuple(zip(starts, ends, strict=True)), values[2::3] if step == 3 else None
+
+
+def _from_ego4d(path: PathLike, document: dict[str, Any]) -> Iterator[Prediction]:
+    for key, value in _EGO4D_HEADER.items():
+        if document.get(key) != value:
+            raise InputError(
+                f"{path}: Ego4D's layout needs {key!r} to be {value!r}, not {brief(document.get(key))}"
+            )
+    for count, row in enumerate(document["results"], 1):
+        where = f"{path}, result {count}"
+        windows, scores = _read_windows(field(row, "predicted_times", list, where), where)
+        qid = f"{read_id(row, 'annotation_uid', where)}_{read_id(row, 'query_idx', where)}"
+        yield Prediction(qid, str(read_id(row, "clip_uid", where)), None, windows, scores, None, where)
 
 
 def _from_videos(path: PathLike, videos: dict[str, Any]) -> Iterator[Prediction]:
-    for vid in videos:
-        for index, row in enumerate(field(videos, vid, list, str(path)), 1):
-            where = f"{path}, video {vid}, item {index}"
-            text, window = field(row, "sentence", str, where), field(row, "timestamp", list, where)
+    for key in videos:
+        vid = read_name(key, "a video's id", str(path))
+        for count, row in enumerate(field(videos, key, list, str(path)), 1):
+            where = f"{path}, video {vid}, item {count}"
+            text, window = (
+                field(row, "sentence", str, where),
+                read_window(field(row, "timestamp", list, where), where),
+            )
             scores = None if row.get("score") is None else (number(row["score"], "the score", where),)
             truth = None if row.get("gt_timestamp") is None else read_window(row["gt_timestamp"], where)
-            yield Prediction(None, vid.strip(), text, (read_window(window, where),), scores, truth, where)
+            duration = read_duration(row.get("video_duration"), where)
+            yield Prediction(None, vid, text, (window,), scores, truth, where, duration=duration)
+
+
+def check_format(format: str, queries: Sequence[Query] | Sequence[Prediction]) -> None:
+    """Raise unless `format` can name these queries."""
+    if format not in FORMATS:
+        raise InputError(f"{format!r} is not a format of predictions; {suggest(format, FORMATS)}")
+    for query in queries:
+        if format == "ego4d" and not _EGO4D_ID.fullmatch(str(query.qid)):
+            wanted = "ANNOTATION_INDEX, as Ego4D's file gives them"
+        elif format == "qvhighlights" and not _QVHIGHLIGHTS_ID.fullmatch(str(query.qid)):
+            wanted = "whole numbers, as in QVHighlights' files"
+        else:
+            continue
+        raise InputError(f"{query.where}: --format {format} needs ids that are {wanted}, not {query.qid!r}")
+
+
+def write_predictions(path: PathLike, predictions: Sequence[Prediction], format: str = "jsonl") -> None:
+    """Write Moment-DETR jsonl, or what the server of "qvhighlights" or "ego4d" takes."""
+    check_format(format, predictions)
+    if format != "jsonl" and any(p.windows is None for p in predictions):
+        raise InputError(f"--format {format} needs windows, and these predictions have only saliency")
+    most = _SCORED_WINDOWS.get(format)
+    if format == "ego4d":
+        write_records(path, [{**_EGO4D_HEADER, "results": [_ego4d_result(p, most) for p in predictions]}])
+        return
+    if format == "qvhighlights":
+        if any(p.scores is None for p in predictions):
+            raise InputError("--format qvhighlights needs a score for each window")
+        if any(p.saliency is None for p in predictions):
+            log.warning("the predictions have no saliency, so only their moments can be scored")
+        predictions = [dataclasses.replace(p, qid=int(str(p.qid))) for p in predictions]
+    write_records(path, [_line(p, most) for p in predictions])
+
+
+def _line(p: Prediction, most: int | None) -> dict[str, Any]:
+    record: dict[str, Any] = {"qid": p.qid, "query": p.text, "vid": p.vid}
+    if p.windows is not None:
+        rows: Sequence[Sequence[float]] = p.windows
+        if p.scores is not None:
+            rows = [(*window, score) for window, score in zip(p.windows, p.scores, strict=True)]
+        record["pred_relevant_windows"] = rows[:most]
+    if p.saliency is not None:
+        record["pred_saliency_scores"] = p.saliency
+    return record
+
+
+def _ego4d_result(p: Prediction, most: int | None) -> dict[str, Any]:
+    uid, _, index = str(p.qid).rpartition("_")
+    times = (p.windows or ())[:most]
+    return {"clip_uid": p.vid, "annotation_uid": uid, "query_idx": int(index), "predicted_times": times}

@@ -1,132 +1,139 @@
-"""Annotation files: Moment-DETR jsonl, and the JSON by video of Charades-CD and ActivityNet."""
+"""Queries from a file of any layout, and back to Moment-DETR jsonl."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+import logging
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
 
-from vtgfast.data.errors import InputError, brief
-from vtgfast.data.files import PathLike, field, number, read_records, write_records
-from vtgfast.data.ratings import Benchmark, Ratings, read_ratings
+from vtgfast.data import limits
+from vtgfast.data.durations import Durations
+from vtgfast.data.errors import InputError, brief, some
+from vtgfast.data.files import PathLike, Paths, write_records
+from vtgfast.data.layouts import recognise
+from vtgfast.data.layouts.query import Query, Window, wording
+from vtgfast.data.layouts.source import Source
+from vtgfast.data.ratings import UNTIMED, Benchmark
 
-Window = tuple[float, float]
+__all__ = ["Entries", "Query", "Window", "clash", "read_entries", "read_queries", "write_queries"]
 
-_NO_WINDOWS = ("tvsum", "youtube")
+log = logging.getLogger(__name__)
 
-
-@dataclasses.dataclass(frozen=True)
-class Query:
-    """A sentence about a video, and its true windows in seconds, as the file gives them."""
-
-    qid: int | str
-    vid: str
-    text: str
-    duration: float | None = None
-    windows: tuple[Window, ...] = ()
-    where: str = dataclasses.field(default="", compare=False)  # file and line, for messages
-    domain: str | None = None
-    ratings: Ratings | None = None
+_RATED_LAYOUTS = ("tvsum-mat", "tvsum-tsv", "highlights")
 
 
-def read_queries(path: PathLike, *, labelled: bool = True, ratings: Benchmark | None = None) -> list[Query]:
-    """The queries of an annotation file. Unless `labelled`, no labels are read.
+class Entries(NamedTuple):
+    """A file's rows as they stand, repeats included."""
+
+    layout: str
+    rows: list[Query]
+
+    def queries(self) -> list[Query]:
+        """One for each id. A spreadsheet's rows pool their windows, and an exact repeat counts once."""
+        groups: dict[str, list[Query]] = {}
+        for row in self.rows:
+            group = groups.setdefault(str(row.qid), [])
+            if group and (reason := clash(group[0], row, self.layout)):
+                raise InputError(f"{row.where}: qid {row.qid!r} is already used {reason} ({group[0].where})")
+            group.append(row)
+        queries, repeats = [], []
+        for query, *rest in groups.values():
+            labels = {query.windows: None}
+            for row in rest:
+                if row.windows and row.windows in labels:
+                    repeats.append(row)
+                labels[row.windows] = None
+            if len(labels) > 1:
+                query = dataclasses.replace(query, windows=tuple(w for windows in labels for w in windows))
+            if len(query.windows) > limits.WINDOWS:
+                raise InputError(f"{query.where}: the query is over the limit of {limits.WINDOWS:,} windows")
+            queries.append(query)
+        if repeats:
+            log.warning("repeated rows, each counted once: %d (first: %s)", len(repeats), repeats[0].where)
+        return queries
+
+
+def clash(first: Query, second: Query, layout: str | None = None) -> str | None:
+    """Why two rows with one id cannot be one query, if they cannot."""
+    if wording(first.text) != wording(second.text):
+        return f"for another sentence, {brief(first.text)}"
+    if first.vid != second.vid:
+        return f"for another video, {first.vid}"
+    same = all(getattr(first, key) == getattr(second, key) for key in ("windows", "ratings", "duration"))
+    return None if same or layout == "spreadsheet" else "with other labels"
+
+
+def read_queries(
+    path: PathLike, *, labelled: bool = True, ratings: Benchmark | None = None, durations: Paths = None
+) -> list[Query]:
+    """The queries of an annotation file in any layout. Unless `labelled`, no labels are read.
 
     With `ratings`, that benchmark's scores for clips are read too; "tvsum" and "youtube" have no windows.
+    `durations` names tables of the videos' lengths, for queries that give none.
     """
-    records = read_records(path)
-    first = records[0][1]
-    if len(records) == 1 and "qid" not in first and any(isinstance(v, dict) for v in first.values()):
-        if ratings in _NO_WINDOWS:
-            queries = [_from_line(*_as_line(path, vid, first), labelled, ratings) for vid in first]
-        else:
-            queries = list(_from_videos(path, first, labelled))
-    else:
-        queries = [_from_line(where, record, labelled, ratings) for where, record in records]
-    if not queries:
+    entries = read_entries(path, labelled=labelled, ratings=ratings, durations=durations)
+    for row in entries.rows if labelled else ():
+        if ratings in UNTIMED and row.ratings is None:
+            raise InputError(f"{row.where}: the {ratings} protocol needs that benchmark's rated clips")
+        if ratings not in UNTIMED and not row.windows:
+            raise InputError(f"{row.where}: the query has no window; {_where_windows_go(entries.layout)}")
+    return entries.queries()
+
+
+def read_entries(
+    path: PathLike,
+    *,
+    labelled: bool = True,
+    ratings: Benchmark | Literal["any"] | None = "any",
+    durations: Paths = None,
+) -> Entries:
+    """With whatever labels the file has, which may be none."""
+    source = Source(path, labelled, ratings, Durations(durations))
+    layout, reader = recognise(source)
+    if not (rows := list(reader.read(source))):
         raise InputError(f"{path}: the file has no queries")
-    seen: dict[str, Query] = {}
-    for query in queries:
-        if (earlier := seen.setdefault(str(query.qid), query)) is not query:
-            raise InputError(f"{query.where}: qid {query.qid!r} is already used ({earlier.where})")
-    return queries
+    if source.durations and layout not in _RATED_LAYOUTS and ratings not in UNTIMED:
+        rows = _with_durations(rows, source.durations)
+    return Entries(layout, rows)
+
+
+def _where_windows_go(layout: str) -> str:
+    rated = "rated clips need the tvsum or youtube protocol"
+    return {
+        "moment-detr": f"'relevant_windows' is missing or empty ({rated})",
+        "spreadsheet": "it needs a start and an end",
+        "ego4d": "'clip_start_sec' and 'clip_end_sec' are missing",
+        **dict.fromkeys(_RATED_LAYOUTS, rated),
+    }.get(layout, "'timestamps' is missing")
+
+
+def _with_durations(rows: list[Query], durations: Durations) -> list[Query]:
+    listed = {vid: durations.find(vid) for vid in dict.fromkeys(r.vid for r in rows if r.duration is None)}
+    if absent := [vid for vid, video in listed.items() if video is None]:
+        log.warning("--durations lacks %d of %d videos: %s", len(absent), len(listed), some(absent))
+    return [
+        dataclasses.replace(row, duration=video.duration)
+        if row.duration is None and (video := listed[row.vid])
+        else row
+        for row in rows
+    ]
 
 
 def write_queries(path: PathLike, queries: Sequence[Query]) -> None:
     """Write Moment-DETR jsonl."""
-    records = [
-        {"qid": q.qid, "query": q.text, "duration": q.duration, "vid": q.vid, "relevant_windows": q.windows}
-        | ({"domain": q.domain} if q.domain else {})
-        | (q.ratings.fields() if q.ratings else {})
-        for q in queries
-    ]
-    write_records(path, records)
+    write_records(path, [_record(query) for query in queries])
 
 
-def read_window(value: Any, where: str) -> Window:
-    if not isinstance(value, list) or len(value) != 2:
-        raise InputError(f"{where}: a window must be [start, end], as in [[2.5, 9]], not {brief(value)}")
-    return number(value[0], "a window's start", where), number(value[1], "a window's end", where)
-
-
-def read_id(record: dict[str, Any], key: str, where: str) -> int | str:
-    value = record.get(key)
-    if isinstance(value, float) and value.is_integer():  # as data frames write whole numbers
-        return int(value)
-    value = field(record, key, (str, int), where)
-    if isinstance(value, str) and not (value := value.strip()):
-        raise InputError(f"{where}: {key!r} is empty")
-    return value
-
-
-def _from_line(where: str, record: dict[str, Any], labelled: bool, benchmark: Benchmark | None) -> Query:
-    qid, vid = read_id(record, "qid", where), str(read_id(record, "vid", where))
-    timed = benchmark not in _NO_WINDOWS
-    windows = field(record, "relevant_windows", list, where) if labelled and timed else []
-    if labelled and timed and not windows:
-        raise InputError(f"{where}: 'relevant_windows' is empty")
-    # Rated clips have no times, and TVSum's "duration" counts them.
-    text, duration = (
-        field(record, "query", str, where),
-        _duration(record.get("duration"), where) if timed else None,
-    )
-    domain = None if record.get("domain") is None else str(record["domain"]).strip() or None
-    ratings = read_ratings(record, benchmark, where) if labelled and benchmark else None
-    return Query(
-        qid, vid, text, duration, tuple(read_window(w, where) for w in windows), where, domain, ratings
-    )
-
-
-def _as_line(path: PathLike, vid: str, videos: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A video of R2-Tuning's JSON for TVSum or YouTube Highlights, whose query is also its domain."""
-    video = field(videos, vid, dict, str(path))
-    info = video.get("info")
-    topic = info[5] if isinstance(info, list) and len(info) > 5 else None
-    named = {"qid": vid, "vid": vid, "query": video.get("title", topic or ""), "domain": topic}
-    return f"{path}, video {vid}", named | video
-
-
-def _from_videos(path: PathLike, videos: dict[str, Any], labelled: bool) -> Iterator[Query]:
-    for vid, video in videos.items():
-        where = f"{path}, video {vid}"
-        sentences = field(video, "sentences", list, where)
-        if "num_frames" in video:
-            raise InputError(f"{where}: times in frames (the TACoS layout) are not read; use its jsonl")
-        duration = _duration(video.get("video_duration", video.get("duration")), where)
-        times = field(video, "timestamps", list, where) if labelled else [None] * len(sentences)
-        if len(times) != len(sentences):
-            raise InputError(f"{where}: {len(sentences)} sentences, but {len(times)} timestamps")
-        for index, (sentence, time) in enumerate(zip(sentences, times, strict=True)):
-            if not isinstance(sentence, str):
-                raise InputError(f"{where}: a sentence must be text, not {brief(sentence)}")
-            windows = (read_window(time, where),) if labelled else ()
-            # Counted within the video, so that saving the file with its keys in another order changes no id.
-            qid = f"{Path(path).stem}_{vid.strip()}_{index}"
-            yield Query(qid, vid.strip(), sentence.strip(), duration, windows, where)
-
-
-def _duration(value: Any, where: str) -> float | None:
-    if value is None:
-        return None
-    if (seconds := number(value, "the duration", where)) <= 0:
-        raise InputError(f"{where}: the duration must be above 0, not {brief(value)}")
-    return seconds
+def _record(query: Query) -> dict[str, Any]:
+    record: dict[str, Any] = {
+        "qid": query.qid,
+        "query": query.text,
+        "duration": query.duration,
+        "vid": query.vid,
+    }
+    record |= {"relevant_windows": query.windows or None, "domain": query.domain}
+    record = {key: value for key, value in record.items() if value is not None}
+    if query.ratings:
+        record["relevant_windows"] = query.windows or None  # loaders expect the key, though it be null
+    rest = query.ratings.fields() if query.ratings else {}
+    rest |= {key: value for key, value in query.extra.items() if key == "duration" or key not in rest}
+    return record | {key: value for key, value in rest.items() if key not in record}

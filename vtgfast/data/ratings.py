@@ -1,18 +1,20 @@
 """The scores that the highlight benchmarks' annotators gave to clips."""
 
 import dataclasses
+import itertools
 from typing import Any, Literal
 
 import numpy as np
 
+from vtgfast.data import limits
 from vtgfast.data.errors import InputError, brief
-from vtgfast.data.files import field, number
+from vtgfast.data.files import field, numbers
 
 Benchmark = Literal["qvhighlights", "tvsum", "youtube"]
 
-CLIP_SECONDS = 2.0  # in QVHighlights
+UNTIMED = ("tvsum", "youtube")  # they rate clips, and have no windows
+CLIP_SECONDS = 2.0  # in QVHighlights and TVSum
 SLACK_CLIPS = 2  # extractors disagree by this much about a video's end
-_MOST_CLIPS = 10**7
 _SCALES = {"qvhighlights": (0, 4), "tvsum": (1, 5), "youtube": (-1, 1)}
 
 
@@ -45,9 +47,13 @@ class Ratings:
 
     def fields(self) -> dict[str, Any]:
         """As the benchmark's jsonl has them."""
+        scores = [[int(value) if value % 1 == 0 else value for value in row] for row in self.scores]
         if self.benchmark == "qvhighlights":
-            return {"relevant_clip_ids": self.clips, "saliency_scores": self.scores}
-        return {"label": self.scores} if self.benchmark == "tvsum" else {"match": [s[0] for s in self.scores]}
+            return {"relevant_clip_ids": self.clips, "saliency_scores": scores}
+        if self.benchmark == "tvsum":
+            return {"duration": len(scores), "relevant_clip_ids": None, "label": scores}
+        highlights = [[int(value > 0)] for (value,) in scores]
+        return {"relevant_clip_ids": None, "label": highlights, "match": [value for (value,) in scores]}
 
 
 def lower_median(values: np.ndarray) -> np.ndarray:
@@ -55,31 +61,48 @@ def lower_median(values: np.ndarray) -> np.ndarray:
     return np.sort(values, axis=0)[(len(values) - 1) // 2]
 
 
+def rated_as(record: dict[str, Any]) -> Benchmark | None:
+    """The benchmark whose fields a JSON object has."""
+    if record.get("saliency_scores"):
+        return "qvhighlights"
+    if record.get("relevant_windows"):
+        return None
+    if isinstance(record.get("match"), list):
+        return "youtube"
+    rows = record.get("anno", record.get("label"))
+    return "tvsum" if isinstance(rows, list) and rows and isinstance(rows[0], list) else None
+
+
 def read_ratings(record: dict[str, Any], benchmark: Benchmark, where: str) -> Ratings | None:
     """None for a QVHighlights query that has only windows."""
     if benchmark == "qvhighlights":
         key = "saliency_scores"
-        if record.get(key) is None:
+        if record.get(key) in (None, []):
             return None
     else:
         key = "match" if benchmark == "youtube" else "anno" if "anno" in record else "label"
     rows = [row if isinstance(row, list) else [row] for row in field(record, key, list, where)]
-    if not rows or not rows[0] or any(len(row) != len(rows[0]) for row in rows):
+    if not rows or not rows[0] or len(set(map(len, rows))) > 1:
         raise InputError(f"{where}: {key!r} must have one or more clips, with as many scores for each")
     if benchmark == "youtube" and len(rows[0]) != 1:
         raise InputError(f"{where}: {key!r} must have one number for each segment, not {brief(rows[0])}")
-    scores = tuple(tuple(number(value, f"a score in {key!r}", where) for value in row) for row in rows)
+    if len(rows) > limits.CLIPS:
+        raise InputError(f"{where}: {key!r} is over the limit of {limits.CLIPS:,} clips")
+    values = numbers(list(itertools.chain.from_iterable(rows)), f"a score in {key!r}", where)
     low, high = _SCALES[benchmark]
-    if outside := [value for row in scores for value in row if not low <= value <= high]:
+    if outside := [value for value in (min(values), max(values)) if not low <= value <= high]:
         raise InputError(f"{where}: {key!r} has {outside[0]:g}, but {benchmark} scores from {low} to {high}")
+    scores = tuple(zip(*[iter(values)] * len(rows[0]), strict=True))
     clips = _clip_ids(record, len(rows), where) if benchmark == "qvhighlights" else tuple(range(len(rows)))
     return Ratings(benchmark, clips, scores)
 
 
 def _clip_ids(record: dict[str, Any], count: int, where: str) -> tuple[int, ...]:
-    clips = [number(clip, "a clip id", where) for clip in field(record, "relevant_clip_ids", list, where)]
+    clips = numbers(field(record, "relevant_clip_ids", list, where), "a clip id", where)
     if len(clips) != count:
         raise InputError(f"{where}: {len(clips)} 'relevant_clip_ids', but {count} rows of 'saliency_scores'")
-    if len(set(clips)) != count or not all(clip.is_integer() and 0 <= clip < _MOST_CLIPS for clip in clips):
-        raise InputError(f"{where}: 'relevant_clip_ids' must be distinct clip numbers, counted from 0")
+    if len(set(clips)) != count or not all(clip.is_integer() and 0 <= clip < limits.CLIPS for clip in clips):
+        raise InputError(
+            f"{where}: 'relevant_clip_ids' must be distinct clip numbers, from 0 to {limits.CLIPS - 1:,}"
+        )
     return tuple(map(int, clips))

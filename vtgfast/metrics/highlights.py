@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from vtgfast.data.errors import InputError
 from vtgfast.data.predictions import Prediction
@@ -16,6 +17,12 @@ TVSUM_TOP = 5
 
 def score(predictions: Sequence[Prediction], queries: Sequence[Query]) -> dict[str, float]:
     """`mAP`, the mean over domains; and where there are several, `mAP-DOMAIN` for each."""
+    domains = _by_domain(by_query(predictions, queries)["mAP"], queries)
+    each = {f"mAP-{name}": percent(value) for name, value in domains.items() if len(domains) > 1}
+    return {"mAP": percent(list(domains.values())), **each}
+
+
+def by_query(predictions: Sequence[Prediction], queries: Sequence[Query]) -> dict[str, np.ndarray]:
     found = []
     for row, query in zip(predictions, queries, strict=True):
         if row.saliency is None:
@@ -28,9 +35,7 @@ def score(predictions: Sequence[Prediction], queries: Sequence[Query]) -> dict[s
         saliency = np.full(clips, -np.inf)
         saliency[: len(row.saliency)] = row.saliency[:clips]
         found.append(_average_precision(saliency, ratings))
-    domains = _by_domain(found, queries)
-    each = {f"mAP-{name}": percent(value) for name, value in domains.items() if len(domains) > 1}
-    return {"mAP": percent(list(domains.values())), **each}
+    return {"mAP": np.array(found)}
 
 
 def score_at_random(queries: Sequence[Query], draws: int, rng: np.random.Generator) -> np.ndarray:
@@ -56,6 +61,6 @@ def _average_precision(saliency: np.ndarray, ratings: Ratings) -> np.ndarray:
     return trapezoid_ap(ranked.swapaxes(-1, -2)).mean(-1)
 
 
-def _by_domain(values: Sequence[np.ndarray], queries: Sequence[Query]) -> dict[str | None, np.ndarray]:
+def _by_domain(values: ArrayLike, queries: Sequence[Query]) -> dict[str | None, np.ndarray]:
     domains = np.array([query.domain for query in queries], dtype=object)
     return {name: np.array(values)[domains == name].mean(0) for name in dict.fromkeys(domains)}

@@ -1,45 +1,44 @@
 """The three kinds of average precision that the benchmarks use. Each is a fraction."""
 
-from collections.abc import Sequence
-
 import numpy as np
-
-from vtgfast.data.queries import Window
 
 THRESHOLDS = np.arange(50, 100, 5) / 100
 
 
-def window_ap(
-    windows: Sequence[Window], scores: Sequence[float] | None, truth: Sequence[Window]
-) -> np.ndarray:
-    """Of the first ten windows, ranked by score, at each of `THRESHOLDS`."""
-    guesses, labels = np.array(windows[:10]).reshape(-1, 1, 2), np.array(truth)
-    if scores is not None:
-        guesses = guesses[np.argsort(-np.array(scores[:10]), kind="stable")]
-    overlap = (np.minimum(guesses[..., 1], labels[:, 1]) - np.maximum(guesses[..., 0], labels[:, 0])).clip(
-        min=0
-    )
-    union = (guesses[..., 1] - guesses[..., 0]) + (labels[:, 1] - labels[:, 0]) - overlap
+def window_ap(guesses: np.ndarray, labels: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """[queries, THRESHOLDS], of ranked windows [queries, n, 2] against true ones [queries, m, 2].
+
+    Only the true windows that are `counted` [queries, m] exist. A query with none gets NaN.
+    """
+    # Reversed, since the later true window wins a tie.
+    a, b, counted = guesses[:, :, None], labels[:, None, ::-1], counted[:, ::-1]
+    overlap = (np.minimum(a[..., 1], b[..., 1]) - np.maximum(a[..., 0], b[..., 0])).clip(min=0)
+    union = (a[..., 1] - a[..., 0]) + (b[..., 1] - b[..., 0]) - overlap
     ious = np.divide(overlap, union, out=np.zeros(overlap.shape), where=overlap > 0)
 
-    rows = np.arange(len(THRESHOLDS))
-    taken, hits = np.zeros((len(rows), len(labels)), bool), np.zeros((len(rows), len(guesses)), bool)
-    for rank, iou in enumerate(ious[:, ::-1]):  # reversed, since the later true window wins a tie
-        free = np.where(taken, -1, iou)
-        hits[:, rank] = free.max(1) >= THRESHOLDS
-        taken[rows, free.argmax(1)] |= hits[:, rank]
-    precision = hits.cumsum(1) / np.arange(1, len(guesses) + 1)
-    return (hits * _best_from_here(precision)).sum(1) / len(labels)
+    free = counted[:, None].repeat(len(THRESHOLDS), 1)
+    hits = np.zeros((*free.shape[:2], guesses.shape[1]), bool)
+    for rank in range(guesses.shape[1]):
+        choices = np.where(free, ious[:, rank, None], -1)
+        hits[..., rank] = choices.max(2) >= THRESHOLDS
+        free &= ~(hits[..., rank, None] & (np.arange(free.shape[2]) == choices.argmax(2)[..., None]))
+    precision = hits.cumsum(2) / np.arange(1, guesses.shape[1] + 1)
+    return (hits * _best_from_here(precision)).sum(2) / np.where(counted.any(1), counted.sum(1), np.nan)[
+        :, None
+    ]
 
 
-def interpolated_ap(scores: np.ndarray, positive: np.ndarray) -> float:
-    """QVHighlights' for clips: the mean interpolated precision at the distinct scores where recall rises."""
-    if not positive.any():
-        return 0.0
-    order = np.argsort(-scores, kind="stable")
-    last_of_ties = np.flatnonzero(np.append(np.diff(scores[order]) != 0, True))
-    hits = positive[order].cumsum()[last_of_ties]
-    return float(_best_from_here(hits / (last_of_ties + 1))[np.diff(hits, prepend=0) > 0].mean())
+def interpolated_ap(scores: np.ndarray, positive: np.ndarray) -> np.ndarray:
+    """QVHighlights' for clips: the mean interpolated precision at the distinct scores where recall rises.
+
+    The last axis is the clips, and the others of `scores` broadcast to those of `positive`.
+    """
+    order = np.argsort(-scores, axis=-1, kind="stable")
+    last_of_ties = np.diff(np.take_along_axis(scores, order, -1), append=np.nan) != 0
+    hits = np.take_along_axis(positive, order, -1).cumsum(-1, dtype=np.int32) * last_of_ties
+    rises = np.diff(np.maximum.accumulate(hits, -1), prepend=0) > 0
+    precision = _best_from_here(hits / np.arange(1, hits.shape[-1] + 1))
+    return (precision * rises).sum(-1) / rises.sum(-1).clip(min=1)
 
 
 def trapezoid_ap(ranked: np.ndarray) -> np.ndarray:

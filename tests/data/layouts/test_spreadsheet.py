@@ -1,0 +1,126 @@
+import pytest
+
+from vtgfast.data import InputError, Query, read_queries
+
+SHEET = """video,start,end,query
+kitchen.mp4,4,8.5,A cook slices a crêpe
+clips/yard.mp4,83.1,1250.5,"A dog runs, then sits"
+kitchen.mp4,20,26,a cook  slices a crêpe.
+"""
+QUERIES = [
+    Query("val_0", "kitchen.mp4", "A cook slices a crêpe", None, ((4, 8.5), (20, 26))),
+    Query("val_1", "clips/yard.mp4", "A dog runs, then sits", None, ((83.1, 1250.5),)),
+]
+SEMICOLONS = """Video;Start;End;Query
+kitchen.mp4;4;8,5;A cook slices a crêpe
+clips/yard.mp4;1:23,1;1.250,5;A dog runs, then sits
+kitchen.mp4;20;26;A cook slices a crêpe
+"""
+HEADER, _, BODY = SHEET.partition("\n")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(content, **options):
+        (tmp_path / "val.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_queries(tmp_path / "val.csv", **options)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        SHEET,
+        SEMICOLONS.encode("cp1252"),
+        f"sep=;\n{SEMICOLONS}",
+        SEMICOLONS.replace(";", "\t").replace("\n", "\r\n").encode("utf-16"),
+        f'[draft] "My labels,,,\nVideo,kitchen\n,,,\n{SHEET},,,\n\n# checked\n',
+        f"File name, Start time (s), END_SEC, Description\n{BODY}",
+        f"{HEADER}\n,(s),(s),\n{BODY}{HEADER}\n",
+        SHEET.replace("\n", ",\n").replace(',"A', ', "A').replace('sits"', 'sits" '),
+    ],
+    ids=lambda _: "",
+)
+def test_how_a_sheet_was_saved_changes_nothing(read, content):
+    assert read(content) == QUERIES
+
+
+@pytest.mark.parametrize(
+    ("cell", "seconds"),
+    [
+        *[(cell, 83.1) for cell in ("1:23.1", "00:01:23,100", "83.1 s", "1m 23.1s", "8.31E+01", "83100ms")],
+        ("01:02:03", 3723),
+        ("75:30", 4530),
+        ("1.250", 1.25),
+        ("1,250.5", 1250.5),
+        ("1 250", 1250),
+        ("\u22122", -2),
+    ],
+)
+def test_times(read, cell, seconds):
+    assert read(f'{HEADER}\nv,0,"{cell}",q')[0].windows == ((0, seconds),)
+
+
+def test_a_heading_gives_the_unit(read):
+    assert read("video,start_ms,end (min),query\nv,1500,2,q")[0].windows == ((1.5, 120),)
+    assert read("video,start,end,query\n,ms,mm:ss,\nv,1500,2:00,q")[0].windows == ((1.5, 120),)
+
+
+def test_other_cells_tell_the_decimal_mark(read):
+    assert read("video;start;end;query\nv;0.5;1.250;q")[0].windows == ((0.5, 1.25),)
+    assert read("video\tstart\tend\tquery\nv\t0,5\t1,250\tq")[0].windows == ((0.5, 1.25),)
+
+
+def test_minutes_that_a_spreadsheet_made_hours_get_a_warning(read, caplog):
+    read(f"{HEADER}\nv,00:01:00,00:01:23,q")
+    assert not caplog.text
+    read(f"{HEADER}\nv,01:23:00,01:45:00,q")
+    assert "turns a typed 1:23 into 01:23:00" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (f'{HEADER}\nv,0,"1,250",q', "line 2: .*could group thousands.*1250 or 1,2500"),
+        ("video;start;end;query\nv;950;1.250;q", "could group thousands"),
+        (f"{HEADER}\nv,0,1:23:00 AM,q", "time of day"),
+        (f"{HEADER}\nv,0,00:01:23:12,q", "counts frames"),
+        (f"{HEADER}\nv,0,1:75,q", "not a time"),
+        (f"{HEADER}\nv,0,,q", "the end is empty"),
+        (f"{HEADER}\nv,,,q", "needs a start and an end"),
+        (f"{HEADER}\nv,0,1,q\n,2,3,r", "line 3: the video is empty"),
+        (f"{HEADER}\n#NAME?,0,1,q", "formula or a number"),
+        (f"{HEADER}\nv,0,5,1,5,q", "needs double quotes"),
+        (f'{HEADER}\nv,0,1,"open\nv,2,3,r', "line 2: .*quotes do not pair up"),
+        (f'{HEADER}\nv,0,1,"open\nv,2,3,closed"', "line 2: a quote is not closed"),
+        ("video,start_frame,end_frame,query\nv,0,30,q", "in 'frame'; give it in seconds"),
+        ("video,start,end,caption,text\nv,0,1,a,b", "'caption', 'text' could each be the query"),
+        ("title\nvideo,start,stop at,query\nv,0,1,q", "line 2: no column named end"),
+        (f"{HEADER},qid\nv,0,1,a,7\nv,2,3,b,7", "line 3: qid 7 is already used for another sentence"),
+        (f"{HEADER},duration\nv,0,1,a,30\nv,2,3,b,40", "lasts 40 s, but 30 s"),
+    ],
+    ids=lambda value: value[-16:],
+)
+def test_an_ambiguous_sheet_names_the_cause(read, content, message):
+    with pytest.raises(InputError, match=message):
+        read(content)
+
+
+def test_a_duration_column_may_be_the_videos_or_the_moments(read):
+    assert read(f"{HEADER},duration\nv,2,5,a,0:30\nv,6,7,b,")[1].duration == 30
+    assert read(f"{HEADER},duration\nv,2,5,a,3")[0].duration is None
+    assert read(f"{HEADER},video duration\nv,0,5,a,5")[0].duration == 5
+
+
+def test_row_numbers_are_not_query_ids(read):
+    assert [q.qid for q in read(f"id,{HEADER}\n1,v,0,1,a\n2,v,2,3,a")] == ["val_0"]
+
+
+def test_unlabelled_queries_get_the_same_ids(read):
+    assert [q.qid for q in read(SHEET, labelled=False)] == ["val_0", "val_1"]
+    assert read("query,video\na dog,v", labelled=False) == [Query("val_0", "v", "a dog")]
+
+
+def test_quotation_marks_in_a_tsv_are_text(read):
+    assert read('video\tstart\tend\tquery\nv\t0\t1\t"Hi", he says')[0].text == '"Hi", he says'

@@ -1,0 +1,31 @@
+"""TACoS: JSON by video, with times in frames."""
+
+from collections.abc import Iterator
+
+from vtgfast.data.errors import InputError
+from vtgfast.data.files import field, number, numbers
+from vtgfast.data.layouts import captions
+from vtgfast.data.layouts.query import Query, pair
+from vtgfast.data.layouts.source import Source
+
+
+def fits(source: Source) -> bool:
+    return captions.fits(source) and source.has_videos_with("num_frames")
+
+
+def read(source: Source) -> Iterator[Query]:
+    for where, vid, video in source.videos():
+        if (fps := number(video.get("fps"), "'fps'", where)) <= 0:
+            raise InputError(f"{where}: 'fps' must be above 0, not {fps:g}")
+        if video.keys() & {"duration", "video_duration"}:
+            raise InputError(
+                f"{where}: with both 'num_frames' and a duration, the times could be frames or seconds; "
+                "remove the duration if they are frames, else 'num_frames'"
+            )
+        in_seconds = video | {"duration": number(video.get("num_frames"), "'num_frames'", where) / fps}
+        if source.labelled and video.get("timestamps") is not None:
+            in_seconds["timestamps"] = [
+                [frame / fps for frame in numbers(pair(window, where), "a frame", where)]
+                for window in field(video, "timestamps", list, where)
+            ]
+        yield from captions.read_video(in_seconds, vid.removesuffix(".avi"), where, source)
