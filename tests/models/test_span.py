@@ -99,6 +99,32 @@ def test_times_become_frames_and_back(monkeypatch, rule, frames, window):
     assert model.decode(batch, 1, 0.5).windows.tolist() == [[window]]
 
 
+@pytest.mark.parametrize("recipe", RECIPES)
+@torch.no_grad()
+def test_a_frames_score_is_the_mass_of_the_spans_that_hold_it(recipe):
+    model, batch = small(recipe), batch_of([5, 8], [3, 3])
+    (start, end, _), found = model(batch), model.decode(batch, 1, 0.5)
+    assert found.saliency is None
+    for row, n in enumerate([5, 8]):
+        weights = (start[row, :n, None] + end[row, :n]).exp()
+        total = (weights.triu() if model.options.joint else weights).sum()
+        expected = torch.stack([weights[: t + 1, t:].sum() / total for t in range(8)])
+        torch.testing.assert_close(found.inside[row], expected)
+
+
+def test_the_supplements_formulas_have_no_projection_and_no_gate_bias():
+    code, batch = small("span-charades-sta"), batch_of([7], [3])
+    text = small("span-charades-sta", word_projection=False, gate_bias=False)
+    left_out = text.load_state_dict(code.state_dict(), strict=False).unexpected_keys
+    assert set(left_out) == {"word_projection.weight", "word_projection.bias"} | {
+        f"gates.{i}.gate.bias" for i in range(2)
+    }
+    with torch.no_grad():
+        for name in left_out:
+            code.get_parameter(name).copy_(torch.eye(5) if name.endswith("weight") else torch.zeros(()))
+    torch.testing.assert_close(text(batch), code(batch))
+
+
 def test_the_consensus_leads_and_suppresses_its_repeats():
     spans = torch.tensor([[[20.0, 30], [0, 10], [0, 8], [-1, 0], [20, 30], [40, 41]]])
     probabilities = torch.tensor([[0.4, 0.3, 0.2, -1, 0.4, 0.01]])

@@ -26,6 +26,18 @@ else:
 FORMAT = 1
 Entries = dict[str, tuple[Any, str]]  # each dotted key's value, and where it came from
 _BUILT_IN = Path(__file__).with_name("recipes")
+# What the released code of arXiv 2207.14698 does outside its model, or by keys that exist anyway.
+_RELEASED = {
+    "drop_after": 15,
+    "model.boundaries": "floor",
+    "model.gate_bias": True,
+    "model.word_projection": True,
+    "model.shuffle.discriminator": "pairs",
+    "features.fit_duration": False,
+    "features.long_videos": "cut",
+    "features.pad": True,
+    "text.pad": True,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +99,7 @@ def load_recipe(recipe: PathLike | Recipe, settings: Mapping[str, Any] | None = 
         domains.setdefault(name, {})[rest] = entries.pop(key)
 
     result = _resolve(entries)
-    by_domain = {name: _resolve(entries | changes) for name, changes in domains.items()}
+    by_domain = {name: _resolve(_override(entries, changes)) for name, changes in domains.items()}
     if not domains or not result.domain:
         changed = {
             name: {key: dict(schema.keys(by_domain[name]))[key] for key in domains[name]} for name in domains
@@ -101,7 +113,15 @@ def load_recipe(recipe: PathLike | Recipe, settings: Mapping[str, Any] | None = 
 
 
 def _override(base: Entries, changes: Entries) -> Entries:
-    """A changed key also changes in every domain that has a value of its own."""
+    """A changed key also changes in every domain that has a value of its own.
+
+    Switching `model.released` on changes the keys that go with it, unless `changes` gives them too.
+    """
+    switch = "model.released"
+    was_on, now_on = (switch in entries and entries[switch][0] is True for entries in (base, changes))
+    if now_on and not was_on:
+        # The switch goes first, so that it is the key named if the model has no such thing.
+        changes = _from(changes[switch][1], {switch: True} | _RELEASED) | changes
     inner = {key: key.split(".", 2)[-1] for key in base if key.startswith("domains.")}
     return base | {key: changes[name] for key, name in inner.items() if name in changes} | changes
 
@@ -128,6 +148,8 @@ def _resolve(entries: Entries) -> Recipe:
     protocol = PROTOCOLS[result.protocol]
     if conflict := result.model.conflict(protocol.windows, result.features.layers > 0):
         raise InputError(f"recipe: {conflict}")
+    if result.features.pad and result.features.long_videos != "cut":
+        raise InputError("recipe: features.pad needs features.long_videos=cut")
     require("metric", result.metric, protocol.metrics)
     return result
 
