@@ -1,0 +1,1 @@
+"""What training with shuffled videos buys, and what it costs."""
