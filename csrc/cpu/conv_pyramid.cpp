@@ -134,9 +134,8 @@ void run_stage(const ConvPyramid& op, const Level& level, int64_t number, ConstR
     const int64_t stride = round_up(width, kPanelWidth);
     const Scratch memory(own.size() * stride);
     float* const convolved = memory.data();
-    multiply(pairs.from(own.begin), own.size(), weight, [=](int64_t row, int64_t d, Vec sums, int lanes) {
-      store(convolved + row * stride + d, sums + load(stage.conv_bias + d, lanes));
-    });
+    multiply_into(pairs.from(own.begin), own.size(), weight,
+                  write_into({convolved, stride}, stage.conv_bias));
     for (int64_t row = 0; row < own.size(); ++row) {
       const int64_t saved = level.saved(number) + own.begin + row;
       float* normalized = op.normalized ? op.normalized + saved * width : nullptr;

@@ -1,5 +1,6 @@
 #include "cpu/gemm.h"
 
+#include <array>
 #include <cstring>
 
 #include "cpu/scratch.h"
@@ -28,7 +29,7 @@ struct InterleavedRows {
 };
 
 template <int kRows, typename Left>
-__attribute__((noinline)) void microkernel(const Left a, const float* panel, int64_t depth, Tile& tile) {
+VTGFAST_INLINE void sum_tile(const Left& a, const float* panel, int64_t depth, Tile& tile) {
   // A short tile has too few sums to hide the latency of a multiply-add, so it splits each along the depth.
   constexpr int kSums = kRows * kTileVectors;
   constexpr int kSplits = kSums <= 2 ? 4 : kSums <= 6 ? 2 : 1;
@@ -65,6 +66,11 @@ __attribute__((noinline)) void microkernel(const Left a, const float* panel, int
       tile.sums[r][v] = total;
     }
   }
+}
+
+template <int kRows, typename Left>
+__attribute__((noinline)) void microkernel(const Left a, const float* panel, int64_t depth, Tile& tile) {
+  sum_tile<kRows>(a, panel, depth, tile);
 }
 
 template <typename Left>
@@ -149,6 +155,15 @@ void pack_strip(ConstRows source, int64_t depth, int64_t rows, float* target) {
   for (int64_t k = 0; k < depth; ++k) {
     const float *row = source[k], *later = source[std::min(k + kAhead, depth - 1)];
     for (int64_t i = 0; i < rows; i += kLineFloats) __builtin_prefetch(later + i);
+    if (whole == kStripTiles && k + 1 < depth) {
+      // Eight floats move faster than six, and the next k overwrites the two extra.
+#pragma GCC unroll 8
+      for (int tile = 0; tile < kStripTiles; ++tile) {
+        const size_t floats = tile + 1 < kStripTiles ? 8 : kTileRows;
+        std::memcpy(target + (tile * depth + k) * kTileRows, row + tile * kTileRows, floats * sizeof(float));
+      }
+      continue;
+    }
     for (int64_t tile = 0; tile < whole; ++tile) {
       std::memcpy(target + (tile * depth + k) * kTileRows, row + tile * kTileRows, kTileRows * sizeof(float));
     }
@@ -156,27 +171,52 @@ void pack_strip(ConstRows source, int64_t depth, int64_t rows, float* target) {
   }
 }
 
+using Targets = std::array<float*, kTileRows>;
+
+// Every load comes before the first store, or it would wait for a store 4 KiB away as if that were its own.
+VTGFAST_INLINE void write_tile(Tile& tile, int rows, int64_t column, int64_t columns, const Targets& targets,
+                               const Destination& out) {
+  if (out.accumulate || out.bias) {
+    finish_tile(tile, 0, rows, column, columns, [&](int64_t r, int64_t at, Vec sums, int lanes) {
+      tile.sums[r][(at - column) / kLanes] =
+          sums + load((out.accumulate ? targets[r] : out.bias) + at, lanes);
+    });
+  }
+  finish_tile(tile, 0, rows, column, columns,
+              [&](int64_t r, int64_t at, Vec sums, int lanes) { store(targets[r] + at, sums, lanes); });
+}
+
+VTGFAST_INLINE void prefetch_tile(const Targets& targets, int rows, int64_t column) {
+  for (int r = 0; r < rows; ++r) {
+    for (int i = 0; i < kPanelWidth; i += kLineFloats) __builtin_prefetch(targets[r] + column + i, 1);
+  }
+}
+
+// With sizes that the compiler knows, the sums go from their registers straight to the targets.
+template <typename Left>
+__attribute__((noinline)) void sweep_whole_tiles(const Left a, const Panels b, const Targets targets,
+                                                 const Destination out) {
+  for (int64_t panel = 0; panel < b.columns / kPanelWidth; ++panel) {
+    const int64_t column = panel * kPanelWidth;
+    prefetch_tile(targets, kTileRows, column);
+    Tile tile;
+    sum_tile<kTileRows>(a, b[panel], b.depth, tile);
+    write_tile(tile, kTileRows, column, column + kPanelWidth, targets, out);
+  }
+}
+
 // One tile's rows of a, against every panel.
 template <typename Left>
 VTGFAST_INLINE void sweep(const Left& a, int rows, const Panels& b, const Destination& out) {
-  float* targets[kTileRows];
+  Targets targets{};
   for (int r = 0; r < rows; ++r) targets[r] = out.rows[r];
-  const float* const bias = out.bias;
+  if (rows == kTileRows) sweep_whole_tiles(a, b, targets, out);
   const int height = std::is_same_v<Left, SeparateRows> ? std::max(rows, kFewestUnsplitRows) : rows;
   Tile tile;
-  for (int64_t panel = 0, column = 0; column < b.columns; ++panel, column += kPanelWidth) {
-    for (int r = 0; r < rows; ++r) {
-      for (int i = 0; i < kPanelWidth; i += kLineFloats) __builtin_prefetch(targets[r] + column + i, 1);
-    }
+  for (int64_t panel = rows == kTileRows ? b.columns / kPanelWidth : 0; panel < b.count(); ++panel) {
+    prefetch_tile(targets, rows, panel * kPanelWidth);
     run_microkernel(a, height, b[panel], b.depth, tile);
-    if (out.accumulate) {
-      finish_tile(tile, 0, rows, column, b.columns,
-                  [&](int64_t r, int64_t at, Vec sums, int lanes) { add_to(targets[r] + at, sums, lanes); });
-    } else {
-      finish_tile(tile, 0, rows, column, b.columns, [&](int64_t r, int64_t at, Vec sums, int lanes) {
-        store(targets[r] + at, bias ? sums + load(bias + at, lanes) : sums, lanes);
-      });
-    }
+    write_tile(tile, rows, panel * kPanelWidth, b.columns, targets, out);
   }
 }
 

@@ -77,6 +77,7 @@ template <typename Epilogue>
 VTGFAST_INLINE void finish_tile(const Tile& tile, int64_t row, int rows, int64_t column, int64_t columns,
                                 const Epilogue& epilogue) {
   if (column + kPanelWidth <= columns) {
+#pragma GCC unroll 6
     for (int r = 0; r < rows; ++r) {
 #pragma GCC unroll 4
       for (int v = 0; v < kTileVectors; ++v) epilogue(row + r, column + v * kLanes, tile.sums[r][v], kLanes);

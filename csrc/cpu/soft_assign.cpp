@@ -54,8 +54,14 @@ void write_nearness(ConstRows frames, int64_t rows, const PackedCodes& codes, Ra
 }
 
 VTGFAST_INLINE Vec largest_by_lane(const float* row, int64_t count, Vec largest) {
-  for (int64_t at = 0; at < count; at += kLanes) largest = larger(load(row + at), largest);
-  return largest;
+  // Four chains, to hide the latency.
+  Vec chains[4] = {largest, largest, largest, largest};
+  int64_t at = 0;
+  for (; at + 4 * kLanes <= count; at += 4 * kLanes) {
+    for (int i = 0; i < 4; ++i) chains[i] = larger(load(row + at + i * kLanes), chains[i]);
+  }
+  for (; at < count; at += kLanes) chains[0] = larger(load(row + at), chains[0]);
+  return larger(larger(chains[0], chains[1]), larger(chains[2], chains[3]));
 }
 
 // Turns nearness into weights, and returns their sum. The difference is taken before the scaling, so that
@@ -215,8 +221,9 @@ void differentiate_listed(const SoftAssign& op, const Softmax& softmax, const st
   });
 }
 
-// Turns a frame's nearness into its weights, and the gradient of those into that of the nearness.
-void through_softmax(float* weights, float* slopes, int64_t count, float sharpness) {
+// Turns a frame's products with the codes into its weights, and the gradient of those into the nearness's.
+void through_softmax(float* weights, float* slopes, const float* half_norms, int64_t count, float sharpness) {
+  add_row(half_norms, round_up(count, kLanes), weights, -1);
   const float best = largest_of(largest_by_lane(weights, count, broadcast(-kInfinity)));
   const float share = 1 / exponentiate(weights, count, best, sharpness);
   const float mean = dot(weights, slopes, count) * share;
@@ -238,6 +245,7 @@ void differentiate_unlisted(const SoftAssign& op, const Softmax& softmax, const 
   const int64_t most =
       std::clamp<int64_t>(kMostTileFloats / stride, kTileRows, std::max(threads, 2) * Chunks::kMostRows);
   const PackedCodes packed(op, op.codes, threads);
+  const Panels whole_vectors = packed.panels().slice({0, round_up(code_count, kLanes)});
   const Mixer mixer(op, op.codes, threads);
   const Scratch first(most * stride), second(most * stride);
   const Rows weights{first.data(), stride}, slopes{second.data(), stride};
@@ -249,14 +257,11 @@ void differentiate_unlisted(const SoftAssign& op, const Softmax& softmax, const 
     const Chunks chunks(rows, 3 * code_count * width, threads);
     parallel_for(chunks.threads, chunks.count, [&](int64_t task) {
       const Range own = chunks[task];
-      write_nearness(z.from(own.begin), own.size(), packed, {0, code_count}, weights.from(own.begin));
-      multiply(grad.from(own.begin), own.size(), packed.panels(),
-               [data = slopes[own.begin], stride](int64_t row, int64_t code, Vec sums, int) {
-                 store(data + row * stride + code, sums);
-               });
+      multiply_into(z.from(own.begin), own.size(), whole_vectors, write_into(weights.from(own.begin)));
+      multiply_into(grad.from(own.begin), own.size(), whole_vectors, write_into(slopes.from(own.begin)));
       const Rows out{grad_z, width, z.index};
       for (int64_t row = own.begin; row < own.end; ++row) {
-        through_softmax(weights[row], slopes[row], code_count, softmax.sharpness);
+        through_softmax(weights[row], slopes[row], packed.half_norms(), code_count, softmax.sharpness);
         if (grad_z) std::fill_n(out[row], width, 0.0f);
       }
       for (int64_t code = 0; grad_z && code < code_count; code += kBlockCodes) {
