@@ -110,6 +110,7 @@ def test_an_ambiguous_sheet_names_the_cause(read, content, message):
 def test_a_duration_column_may_be_the_videos_or_the_moments(read):
     assert read(f"{HEADER},duration\nv,2,5,a,0:30\nv,6,7,b,")[1].duration == 30
     assert read(f"{HEADER},duration\nv,2,5,a,3")[0].duration is None
+    assert read("video,start,duration,query\nv,2,3,a", labelled=False)[0].duration is None
     assert read(f"{HEADER},video duration\nv,0,5,a,5")[0].duration == 5
 
 

@@ -94,8 +94,10 @@ def _windows(row: Row, times: dict[str, float]) -> tuple[Window, ...]:
 def _durations(rows: Sequence[Row], times: Sequence[dict[str, float]], source: Source) -> dict[str, float]:
     """Each video's. A column named just "duration" may be the moment's instead."""
     full = [found for found in times if found.keys() >= {"start", "end", "duration"}]
-    if full and all(abs(found["end"] - found["start"] - found["duration"]) <= 1 for found in full):
-        log.info("%s: the column 'duration' is end minus start, so it is not the video's", source.path)
+    spans = sum(abs(found["end"] - found["start"] - found["duration"]) <= 1 for found in full)
+    in_place_of_ends = not full and any(found.keys() >= {"start", "duration"} for found in times)
+    if 2 * spans > len(full) or in_place_of_ends:
+        log.info("%s: the column 'duration' is taken to be the moment's, not the video's", source.path)
         return {}
     durations: dict[str, float] = {}
     for row, found in zip(rows, times, strict=True):
