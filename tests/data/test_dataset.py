@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from vtgfast.data import Query
-from vtgfast.data.dataset import Dataset, hold_out
+from vtgfast.data import InputError, Query
+from vtgfast.data.dataset import Dataset, hold_out, without_lost_windows
 from vtgfast.data.features import FeatureOptions, FeatureStore
 from vtgfast.data.words import TextOptions, Vocabulary
 
@@ -94,3 +94,21 @@ def test_a_batch_has_every_window_that_its_crop_holds(tmp_path):
         assert {*map(tuple, batch.windows[0].tolist())} == {
             (max(a - start, 0), min(b - start, 10)) for a, b in held
         }
+
+
+def test_windows_wholly_outside_their_video_are_skipped_and_counted(tmp_path, caplog):
+    data = dataset(tmp_path, [(10, [(12, 15), (9, 12)]), (10, [(10, 11)]), (10, [(0, 0), (3, 4)])])
+    kept = without_lost_windows(data.queries, data.store)
+    assert [query.windows for query in kept] == [((9, 12),), ((0, 0), (3, 4))]
+    assert "2 of 5 training windows lie wholly outside their video, and were skipped" in caplog.text
+    data.report_labels(training=True)
+    assert "1 of 5 training windows are empty" in caplog.text
+    with pytest.raises(InputError, match="are the times in seconds"):
+        without_lost_windows(data.queries[:2], data.store)
+
+
+def test_a_window_is_outside_by_the_duration_and_not_by_a_last_frame(caplog):
+    queries = [Query(0, "a", "word", 10.4, ((1, 10.4),)), Query(1, "a", "word", 9.5, ((1, 9.8),), "line 2")]
+    store = FeatureStore([{"a": np.ones((10, 2))}], queries, FeatureOptions(), 1)
+    Dataset(queries, store, Vocabulary(["word"], np.ones((1, 3)), True), TextOptions()).report_labels(False)
+    assert "1 of 2 validation windows reach outside their video (first: line 2)" in caplog.text

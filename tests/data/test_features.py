@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from vtgfast.data import InputError, Query, cache
 from vtgfast.data.features import FeatureOptions, FeatureStore
@@ -105,3 +107,22 @@ def test_the_last_layers_are_kept_or_else_the_deepest_class_token(tmp_path):
     np.save(tmp_path / "b.npy", tokens[:, 0, 0])
     with pytest.raises(InputError, match="one vector a frame, but video a has 2 layers of 2 tokens"):
         store(tmp_path, vids="ab", layers=2)
+
+
+@given(
+    st.integers(1, 40),
+    st.sampled_from([0.3, 0.5, 1.5, 2, 3.75]),
+    st.sampled_from(["mean", "pick"]),
+    st.data(),
+)
+def test_a_crop_is_the_same_part_of_the_whole(length, fps, how, data):
+    found = store({"a": np.arange(2.0 * length).reshape(-1, 2)}, fps=fps, resample=1.0, resample_by=how)
+    start = data.draw(st.integers(0, found.length("a") - 1))
+    stop = data.draw(st.integers(start + 1, found.length("a")))
+    np.testing.assert_array_equal(found.read("a", start, stop), found.read("a")[start:stop])
+
+
+def test_streams_that_were_cut_are_counted(caplog):
+    caplog.set_level("INFO")
+    assert store({"a": FRAMES, "b": FRAMES}, {"a": FRAMES, "b": FRAMES[:3]}, vids="ab").length("b") == 3
+    assert "1 of 2 videos' streams differ" in caplog.text

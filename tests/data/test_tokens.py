@@ -93,7 +93,7 @@ def test_a_broken_encoder_and_a_missing_extra_are_explained(encoder, tmp_path, m
     with pytest.raises(InputError, match="nor a Hugging Face model that loads"):
         encode_tokens(str(tmp_path), QUERIES, 0, CPU)
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match=r"vtgfast\[text\]"):
+    with pytest.raises(InputError, match=r"\.\[text\]"):
         encode_tokens(encoder, QUERIES, 0, CPU)
 
 

@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from vtgfast.data import InputError, Query
 from vtgfast.data.words import TextOptions, Vocabulary, read_glove, tokenize
@@ -68,3 +70,25 @@ def test_new_words_come_from_the_same_vectors(glove):
         glove.write_text(content)
         with pytest.raises(InputError, match=message):
             vocabulary.extended(queries("a door"), glove)
+
+
+@given(
+    st.dictionaries(st.text("abé", min_size=1), st.tuples(*[st.floats(-9, 9, width=32)] * 3), min_size=1),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
+    st.sampled_from(["\n", "\r\n", " \n", "\n\n"]),
+    st.sampled_from([" ", "\t", "  "]),
+)
+def test_any_vectors_come_back_however_they_were_saved(tmp_path_factory, vectors, encoding, ending, gap):
+    path = tmp_path_factory.mktemp("glove") / "glove.txt"
+    path.write_bytes(ending.join(gap.join([w, *map(repr, v)]) for w, v in vectors.items()).encode(encoding))
+    assert {word: tuple(v.tolist()) for word, v in read_glove(path, vectors)[0].items()} == vectors
+
+
+def test_limits_and_packed_files(glove):
+    with pytest.raises(InputError, match="may have 10,000 words"):
+        Vocabulary.build(queries("a," * 10_001), [], glove, TextOptions())
+    glove.write_text("a" + " 1" * 20_001)
+    with pytest.raises(InputError, match="20,001 numbers; the limit is 20,000"):
+        read_glove(glove, ["a"])
+    with pytest.raises(InputError, match="unpack it"):
+        read_glove(glove.rename(glove.with_suffix(".zip")), ["a"])

@@ -220,7 +220,7 @@ class _InMemory(Source):
 
     def __init__(self, arrays: Mapping[str, np.ndarray], role: Role) -> None:
         super().__init__("the arrays given", role)
-        self._arrays, self.name = arrays, self.title
+        self._arrays, self.name = arrays, f"{self.title} ({id(arrays):#x})"
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[Stored]:

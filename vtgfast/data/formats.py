@@ -125,6 +125,7 @@ class _NumPy(ArrayFile):
 
     def _get(self, key: str) -> _Found:
         file: IO[bytes] = self._file
+        plain: int | None = 0  # where the array's bytes lie in the file, unless they are compressed
         if self._zip is None:
             file.seek(0)
             held = self._size
@@ -132,6 +133,7 @@ class _NumPy(ArrayFile):
             member = self._zip.getinfo(f"{key}.npy")
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise ValueError("it is not compressed as NumPy does it")
+            plain = self._start_of(member) if member.compress_type == zipfile.ZIP_STORED else None
             file, held = self._zip.open(member), min(member.file_size, self._size * _MAX_INFLATION)
         shape, fortran, dtype = _npy_header(file)
         if dtype.hasobject:
@@ -140,15 +142,31 @@ class _NumPy(ArrayFile):
         _require_held(shape, size, held - first)
 
         def read(offset: int, part: tuple[int, ...]) -> np.ndarray:
-            if file.tell() != first + offset:  # a zip member's checksum is checked only if it never seeks
-                file.seek(first + offset)
-            return np.frombuffer(file.read(math.prod(part) * dtype.itemsize), dtype).reshape(part)
+            source = file  # read in order, a zip member has its checksum checked
+            if plain is None:
+                _skip_to(file, first + offset)
+            elif file.tell() != first + offset:
+                (source := self._file).seek(plain + first + offset)
+            return np.frombuffer(source.read(math.prod(part) * dtype.itemsize), dtype).reshape(part)
 
         if fortran:  # its rows are not contiguous
             whole = functools.cache(lambda: read(0, shape[::-1]).T)
             return shape, dtype.name, lambda start, stop: whole()[start:stop]
         row = math.prod(shape[1:]) * dtype.itemsize
         return shape, dtype.name, lambda start, stop: read(start * row, (stop - start, *shape[1:]))
+
+    def _start_of(self, member: zipfile.ZipInfo) -> int:
+        """A local header has 30 bytes, the last four of which give the lengths of two more fields."""
+        self._file.seek(member.header_offset + 26)
+        return member.header_offset + 30 + sum(struct.unpack("<HH", self._file.read(4)))
+
+
+def _skip_to(file: IO[bytes], position: int) -> None:
+    """In small steps, as a zip member's own seek inflates 16 MB at a time."""
+    if file.tell() > position:
+        file.seek(0)
+    while file.read(min(position - file.tell(), 1 << 18)):
+        pass
 
 
 def _npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:

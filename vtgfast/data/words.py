@@ -60,6 +60,8 @@ def read_glove(path: PathLike, wanted: Iterable[str]) -> tuple[dict[str, np.ndar
     """The vectors that a GloVe text file has for the `wanted` words, and their width."""
     if Path(path).is_dir():
         raise InputError(f"{path}: expected a GloVe text file, not a folder")
+    if Path(path).suffix.lower() in (".zip", ".gz", ".bz2", ".bin"):
+        raise InputError(f"{path}: expected a GloVe text file; unpack it, or save the vectors as text")
     remaining, found, width = set(wanted), {}, 0
     for number, line in enumerate(read_lines(path), 1):
         parts = line.split(None, 1)

@@ -5,13 +5,14 @@ import logging
 import math
 import os
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 from vtgfast.data.arrays import Source
 from vtgfast.data.errors import InputError
 from vtgfast.data.features import FeatureStore
 from vtgfast.data.rates import stated_rate
-from vtgfast.data.signature import FEWEST, Signature
+from vtgfast.data.signature import FEWEST, Signature, are_swapped
 from vtgfast.data.store import Encoding
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,8 @@ class FeatureKind:
             if theirs and (ours := source.encoding) and ours.fingerprint != theirs.fingerprint:
                 other = "other weights of that name" if ours.encoder == theirs.encoder else theirs.encoder
                 raise InputError(f"{source.title} is from {ours.encoder}, but the run was trained on {other}")
+        if len({source.name for source in sources}) < len(set(self.names)):
+            raise InputError(f"--features: a stream is given twice, unlike in training{self._listed}")
         for shorten in (str, os.path.basename):
             given, trained = (
                 [shorten(name) for name in names] for names in ([s.name for s in sources], self.names)
@@ -79,7 +82,7 @@ class FeatureKind:
     def require_values(self, store: FeatureStore, trained: Sequence[Signature], trust: bool) -> None:
         """By the statistics of the values, which is all that tells plain arrays of one width apart."""
         pairs = list(zip(store.signatures, trained, strict=True))
-        if sum(any(_belongs_to(other, *pair) for other in trained) for pair in pairs) > 1:
+        if any(map(are_swapped, combinations(store.signatures, 2), combinations(trained, 2))):
             _object(
                 f"--features: by their values, the streams are not in the order of training{self._listed}",
                 trust,
@@ -107,12 +110,3 @@ def _object(message: str, only_warn: bool) -> None:
     if not only_warn:
         raise InputError(f"{message}; if they are right, give --trust-features")
     log.warning("%s", message)
-
-
-def _belongs_to(other: Signature, given: Signature, own: Signature) -> bool:
-    """Whether `given` lies over three quarters of the way from its own stream to a clearly different one."""
-    if other is own or other.sums.shape != own.sums.shape:
-        return False
-    apart = own.distance(other)
-    beyond_chance = min(own.count, other.count) >= FEWEST and apart > 1.5 * own.chance_distance(given)
-    return beyond_chance and given.distance(own) ** 2 - given.distance(other) ** 2 > apart**2 / 2
