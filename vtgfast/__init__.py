@@ -5,6 +5,7 @@ from vtgfast._version import __version__
 from vtgfast.ops.backends import use_backend
 from vtgfast.ops.codebook_assign import codebook_assign
 from vtgfast.ops.conv_pyramid import conv_pyramid
+from vtgfast.ops.normed_linear import normed_linear
 from vtgfast.ops.ranges import use_ranges
 from vtgfast.ops.soft_assign import soft_assign
 from vtgfast.ops.span_argmax import span_argmax
@@ -22,6 +23,7 @@ __all__ = [
     "codebook_assign",
     "conv_pyramid",
     "nn",
+    "normed_linear",
     "reference",
     "soft_assign",
     "span_argmax",

@@ -395,6 +395,62 @@ void conv_pyramid_backward(const py::tuple& inputs, const py::tuple& saved, cons
   });
 }
 
+cpu::NormedLinear unpack_normed_linear(const py::tuple& inputs, bool relu, double dropout) {
+  require_count("inputs", inputs, 8);
+  const Tensor x("x", inputs[0], Device::kCpu, Dtype::kAnyFloat, {kAny, kAny, kAny, kAny});
+  const int64_t batch = x.size(0), frame_count = x.size(1), tokens = x.size(2);
+  const Tensor extra =
+      Tensor::optional("extra", inputs[5], Device::kCpu, Dtype::kFloat32, {batch, frame_count, kAny});
+  const int64_t width = x.size(3) + (extra ? extra.size(2) : 0);
+  const Tensor weight = floats("weight", inputs[1], {kAny, width});
+  require_elements("x", x);
+  require_elements("weight", weight);
+  return {
+      batch,
+      frame_count,
+      tokens,
+      x.size(3),
+      width,
+      weight.size(0),
+      x.data(),
+      x.dtype() == Dtype::kFloat32   ? cpu::FloatType::kFloat32
+      : x.dtype() == Dtype::kFloat16 ? cpu::FloatType::kFloat16
+                                     : cpu::FloatType::kBFloat16,
+      weight.data<float>(),
+      data("norm_weight", inputs[2], {width}),
+      data("norm_bias", inputs[3], {width}),
+      data_or_null("bias", inputs[4], {weight.size(0)}),
+      extra.data<float>(),
+      data_or_null<uint8_t>("keep", inputs[6], {batch, frame_count, tokens, (width + 7) / 8}, Dtype::kUInt8),
+      mask_or_null("mask", inputs[7], {batch, frame_count}),
+      relu,
+      static_cast<float>(1 / (1 - dropout))};
+}
+
+void normed_linear_forward(const py::tuple& inputs, const py::tuple& outputs, bool relu, double dropout,
+                           int threads) {
+  const cpu::NormedLinear op = unpack_normed_linear(inputs, relu, dropout);
+  require_count("outputs", outputs, 1);
+  float* output = data("output", outputs[0], {op.batch, op.frame_count, op.tokens, op.out_width});
+  run(threads, [&](const cpu::Kernels& kernels) { kernels.normed_linear_forward(op, output, threads); });
+}
+
+void normed_linear_backward(const py::tuple& inputs, const py::tuple& upstream, const py::tuple& grads,
+                            bool relu, double dropout, int threads) {
+  const cpu::NormedLinear op = unpack_normed_linear(inputs, relu, dropout);
+  require_count("upstream", upstream, 1);
+  require_count("grads", grads, 5);
+  const float* given = data("grad_output", upstream[0], {op.batch, op.frame_count, op.tokens, op.out_width});
+  const cpu::NormedLinearGradients targets{
+      data_or_null("grad_weight", grads[0], {op.out_width, op.width}),
+      data_or_null("grad_x", grads[1], {op.batch, op.frame_count, op.tokens, op.x_width}),
+      data_or_null("grad_norm_weight", grads[2], {op.width}),
+      data_or_null("grad_norm_bias", grads[3], {op.width}),
+      data_or_null("grad_bias", grads[4], {op.out_width})};
+  run(threads,
+      [&](const cpu::Kernels& kernels) { kernels.normed_linear_backward(op, given, targets, threads); });
+}
+
 void gemm(py::handle a, py::handle b, py::handle bias, py::handle out, bool a_transposed, bool b_transposed,
           bool accumulate, int threads) {
   const Tensor left = floats("a", a, {kAny, kAny});
@@ -456,6 +512,8 @@ void bind_cpu(py::module_ module) {
   module.def("soft_assign_backward", soft_assign_backward);
   module.def("conv_pyramid_forward", conv_pyramid_forward);
   module.def("conv_pyramid_backward", conv_pyramid_backward);
+  module.def("normed_linear_forward", normed_linear_forward);
+  module.def("normed_linear_backward", normed_linear_backward);
 
   module.def("gemm", gemm);
   module.def("exp", apply_math<cpu::MathFunction::kExp>);

@@ -1,6 +1,5 @@
 // A convolution of kernel 2 and stride 2 is a matrix product on pairs of neighbours, which lie side by side
 // in memory. Each stage works on a list of only those rows that reach a real position of its level.
-#include <cmath>
 #include <vector>
 
 #include "cpu/gemm.h"
@@ -10,8 +9,6 @@
 
 namespace vtgfast::cpu::VTGFAST_TARGET {
 namespace {
-
-constexpr float kNormEpsilon = 1e-5f;
 
 int64_t length_of(const ConvPyramid& op, int64_t sample) {
   return op.lengths ? op.lengths[sample] : op.frame_count;
@@ -106,18 +103,13 @@ VTGFAST_INLINE Vec affine(const Stage<const float>& stage, Vec normalized, int64
 // LayerNorm and ReLU. `normalized` may be `row` or null, and `out` may be `row`. Returns 1 / deviation.
 VTGFAST_INLINE float normalize(const Stage<const float> stage, const float* row, int64_t width,
                                float* normalized, float* out) {
-  const float mean = sum_over(width, [=](int64_t d, int lanes) { return load(row + d, lanes); }) / width;
-  const float squares = sum_over(width, [=](int64_t d, int lanes) {
-    const Vec centred = lane_numbers() < lanes ? load(row + d, lanes) - mean : Vec{};
-    return centred * centred;
-  });
-  const float scale = 1 / std::sqrt(squares / width + kNormEpsilon);
+  const Moments moments = moments_of(row, width);
   for_each_vector(width, [=](int64_t d, int lanes) {
-    const Vec unit = (load(row + d, lanes) - mean) * scale;
+    const Vec unit = (load(row + d, lanes) - moments.mean) * moments.scale;
     if (normalized) store(normalized + d, unit, lanes);
     store(out + d, relu(affine(stage, unit, d, lanes)), lanes);
   });
-  return scale;
+  return moments.scale;
 }
 
 void run_stage(const ConvPyramid& op, const Level& level, int64_t number, ConstRows pairs, Rows out,

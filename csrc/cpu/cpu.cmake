@@ -12,8 +12,8 @@ else()
 endif()
 
 function(add_instruction_set name lanes)
-  set(sources bilstm codebook_assign codes conv_pyramid gemm probes soft_assign span_argmax span_topk
-              table temporal_nms word_gate)
+  set(sources bilstm codebook_assign codes conv_pyramid gemm normed_linear probes soft_assign
+              span_argmax span_topk table temporal_nms word_gate)
   list(TRANSFORM sources REPLACE ".+" "csrc/cpu/\\0.cpp")
   add_library(${name} OBJECT ${sources})
   target_include_directories(${name} PRIVATE csrc)

@@ -148,6 +148,27 @@ struct ConvPyramid {
   float* scales;      // [B S]: 1 / deviation
 };
 
+enum class FloatType { kFloat32, kFloat16, kBFloat16 };
+
+struct NormedLinear {
+  int64_t batch, frame_count, tokens, x_width, width, out_width;  // B, T, P, C, C + E, D
+  const void* x;                                                  // [B, T, P, C], of `x_type`
+  FloatType x_type;
+  const float* weight;                   // [D, C + E]
+  const float *norm_weight, *norm_bias;  // [C + E]
+  const float* bias;                     // [D], or null
+  const float* extra;                    // [B, T, E], or null if E is 0
+  const uint8_t* keep;                   // [B, T, P, ceil((C + E) / 8)]: a bit a channel; or null
+  const uint8_t* mask;                   // [B, T], or null
+  bool relu;
+  float keep_scale;
+};
+
+// Each has the shape of its input, or is null if not wanted.
+struct NormedLinearGradients {
+  float *weight, *x, *norm_weight, *norm_bias, *bias;
+};
+
 // out [rows, columns] = a b + bias, or out += a b. A transposed operand is stored with its axes swapped.
 struct DenseProduct {
   int64_t rows, columns, depth;
@@ -181,6 +202,10 @@ struct Kernels {
   void (*conv_pyramid_forward)(const ConvPyramid&, float* features, uint8_t* mask, int threads);
   void (*conv_pyramid_backward)(const ConvPyramid&, const float* upstream, float* grad_x,
                                 const Stage<float>* grad_stages, int threads);
+  // `output` and `upstream` are [B, T, P, D].
+  void (*normed_linear_forward)(const NormedLinear&, float* output, int threads);
+  void (*normed_linear_backward)(const NormedLinear&, const float* upstream, const NormedLinearGradients&,
+                                 int threads);
 
   // The shared parts by themselves, for tests and benchmarks.
   void (*dense_product)(const DenseProduct&, int threads);

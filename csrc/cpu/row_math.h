@@ -1,6 +1,8 @@
 // Arithmetic on single rows of floats.
 #pragma once
 
+#include <cmath>
+
 #include "cpu/gemm.h"
 
 namespace vtgfast::cpu::VTGFAST_TARGET {
@@ -22,6 +24,20 @@ VTGFAST_INLINE float sum_over(int64_t count, const Term& term) {
 
 VTGFAST_INLINE float dot(const float* a, const float* b, int64_t count) {
   return sum_over(count, [=](int64_t at, int lanes) { return load(a + at, lanes) * load(b + at, lanes); });
+}
+
+struct Moments {
+  float mean, scale;  // LayerNorm gives (x - mean) * scale
+};
+
+VTGFAST_INLINE Moments moments_of(const float* row, int64_t count) {
+  constexpr float kEpsilon = 1e-5f;
+  const float mean = sum_over(count, [=](int64_t at, int lanes) { return load(row + at, lanes); }) / count;
+  const float squares = sum_over(count, [=](int64_t at, int lanes) {
+    const Vec centred = lane_numbers() < lanes ? load(row + at, lanes) - mean : Vec{};
+    return centred * centred;
+  });
+  return {mean, 1 / std::sqrt(squares / count + kEpsilon)};
 }
 
 // target += factor * source

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "cpu/codes.h"
+#include "cpu/deep_panels.h"
 #include "cpu/real_rows.h"
 #include "cpu/row_math.h"
 #include "cpu/table.h"
@@ -19,30 +20,9 @@ Range block_at(int64_t first, int64_t code_count) {
 }
 
 // Codes laid out for weighted sums of them.
-class Mixer {
- public:
-  Mixer(const Codebook& op, const float* codes, int threads)
-      : width_(op.width), packed_(Panels::floats(op.code_count, op.width)) {
-    threads = threads_for(op.code_count * width_ * kPackingInRows, threads);
-    parallel_for(threads, divide_up(op.code_count, kBlockCodes), [&](int64_t task) {
-      const Range block = block_at(task * kBlockCodes, op.code_count);
-      panels(block).pack(plain({codes + block.begin * width_, width_}));
-    });
-  }
-
-  // out += weights times the block's codes
-  void add(ConstRows weights, int64_t rows, Range block, Rows out) const {
-    multiply_into(weights, rows, panels(block), add_into(out));
-  }
-
- private:
-  Panels panels(Range block) const {
-    return {packed_.data() + Panels::floats(block.begin, width_), block.size(), width_};
-  }
-
-  int64_t width_;
-  Scratch packed_;
-};
+DeepPanels pack_for_mixing(const Codebook& op, const float* codes, int threads) {
+  return {plain({codes, op.width}), op.code_count, op.width, kBlockCodes, threads};
+}
 
 // Rows are filled up to a whole vector with minus infinity.
 void write_nearness(ConstRows frames, int64_t rows, const PackedCodes& codes, Range block, Rows out) {
@@ -246,7 +226,7 @@ void differentiate_unlisted(const SoftAssign& op, const Softmax& softmax, const 
       std::clamp<int64_t>(kMostTileFloats / stride, kTileRows, std::max(threads, 2) * Chunks::kMostRows);
   const PackedCodes packed(op, op.codes, threads);
   const Panels whole_vectors = packed.panels().slice({0, round_up(code_count, kLanes)});
-  const Mixer mixer(op, op.codes, threads);
+  const DeepPanels mixer = pack_for_mixing(op, op.codes, threads);
   const Scratch first(most * stride), second(most * stride);
   const Rows weights{first.data(), stride}, slopes{second.data(), stride};
   std::vector<float> slope_sums(code_count);
@@ -262,11 +242,8 @@ void differentiate_unlisted(const SoftAssign& op, const Softmax& softmax, const 
       const Rows out{grad_z, width, z.index};
       for (int64_t row = own.begin; row < own.end; ++row) {
         through_softmax(weights[row], slopes[row], packed.half_norms(), code_count, softmax.sharpness);
-        if (grad_z) std::fill_n(out[row], width, 0.0f);
       }
-      for (int64_t code = 0; grad_z && code < code_count; code += kBlockCodes) {
-        mixer.add(slopes.from(own.begin, code), own.size(), block_at(code, code_count), out.from(own.begin));
-      }
+      if (grad_z) mixer.multiply_into(slopes.from(own.begin), own.size(), write_into(out.from(own.begin)));
     });
     if (!grad_codes) continue;
     const int team = threads_for(2 * rows * code_count * width, threads);
@@ -295,7 +272,7 @@ void soft_assign_forward(const SoftAssign& op, float* output, int threads) {
   project_codes(op, codes, threads);
   const Softmax softmax(op, codes);
   const PackedCodes packed(op, codes, threads);
-  const Mixer mixer(op, codes, threads);
+  const DeepPanels mixer = pack_for_mixing(op, codes, threads);
   if (op.list_sizes) std::fill_n(op.list_sizes, op.batch * op.frame_count, 0);
 
   const Chunks chunks(real.count(), 2 * op.code_count * width, threads);
@@ -315,7 +292,8 @@ void soft_assign_forward(const SoftAssign& op, float* output, int threads) {
         in_tile[count] = row, in_output[count] = frames.index[row];
         count += mixtures[row].take(softmax, tile[row], block);
       }
-      mixer.add({tile.data, tile.stride, in_tile}, count, block, {output, width, in_output});
+      multiply_into({tile.data, tile.stride, in_tile}, count, mixer.block_at(first),
+                    add_into({output, width, in_output}));
     }
 
     for (int64_t row = 0; row < own.size(); ++row) {

@@ -16,6 +16,8 @@ extern const Kernels kKernels = {
     soft_assign_backward,
     conv_pyramid_forward,
     conv_pyramid_backward,
+    normed_linear_forward,
+    normed_linear_backward,
     dense_product,
     apply_math,
     multiply_add_burst,

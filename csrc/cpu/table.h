@@ -23,6 +23,9 @@ void soft_assign_backward(const SoftAssign& op, const float* upstream, const Cod
 void conv_pyramid_forward(const ConvPyramid& op, float* features, uint8_t* mask, int threads);
 void conv_pyramid_backward(const ConvPyramid& op, const float* upstream, float* grad_x,
                            const Stage<float>* grad_stages, int threads);
+void normed_linear_forward(const NormedLinear& op, float* output, int threads);
+void normed_linear_backward(const NormedLinear& op, const float* upstream, const NormedLinearGradients& grads,
+                            int threads);
 void dense_product(const DenseProduct& product, int threads);
 void apply_math(MathFunction function, const float* x, float* y, int64_t count);
 double multiply_add_burst(int64_t rounds, int threads);

@@ -32,6 +32,15 @@ SOFT_SAVED = CODES + zeros((B, T), (B, T, 64), dtype=torch.int32) + zeros((B, T,
 PYRAMID = [*LSTM_INPUTS[:2], *zeros((D, D, 2), D, D, D)]
 PYRAMID_RESULTS = zeros((B, T + T // 2, D)) + zeros((B, T + T // 2), dtype=torch.bool)
 PYRAMID_SAVED = zeros((B, T // 2, D), (B, T // 2))
+NORMED = zeros((H, D + Q), (B, T, N, D), D + Q, D + Q, H)
+NORMED_INPUTS = [
+    NORMED[1],
+    NORMED[0],
+    *NORMED[2:],
+    *zeros((B, T, Q)),
+    *zeros((B, T, N, 2), dtype=torch.uint8),
+    SEARCH[2],
+]
 
 # A valid call of each function: its groups of tensors, then its other arguments.
 CALLS = {
@@ -51,6 +60,8 @@ CALLS = {
         [PYRAMID, PYRAMID_SAVED, PYRAMID_RESULTS[:1], [GATE[0], None, *PYRAMID[2:]]],
         [(0, 1), 1],
     ),
+    "normed_linear_forward": ([NORMED_INPUTS, zeros((B, T, N, H))], [True, 0.5, 1]),
+    "normed_linear_backward": ([NORMED_INPUTS, zeros((B, T, N, H)), NORMED], [True, 0.5, 1]),
 }
 
 

@@ -28,6 +28,8 @@ WRONG_OPTIONS = {
     "k": (-1, 2.0, None, 2**63),
     "nms_iou": (-0.1, 1.1, math.nan, "0.5"),
     "iou": (-0.1, 1.1, math.nan, None),
+    "relu": ("yes", None),
+    "dropout": (-0.1, 1, math.nan, None),
     "method": ("gaussian", None),
     "temperature": (0, -1.0, math.inf, math.nan, "1", None),
 }
@@ -63,6 +65,8 @@ def test_wrong_tensors(op):
             faults |= WRONG_BESIDE_THE_FIRST
         if place and name in case.inputs and op.name != "temporal_nms":
             faults |= {"dtype": lambda x: x.half()}
+        if (op.name, name) == ("normed_linear", "weight"):
+            del faults["dtype"]  # it sets the dtype
         if name == "codebook":
             del faults["shape"]  # it sets K and C
         for spoil in faults.values():

@@ -24,6 +24,7 @@ OFFERED: dict[str, dict[str, tuple[str, ...]]] = {
     "codebook_assign": {"cpu": ("cpu",), "cuda": ("triton", "cuda")},
     "soft_assign": {"cpu": ("cpu",), "cuda": ("triton", "cuda")},
     "conv_pyramid": {"cpu": ("cpu",), "cuda": ("triton", "cuda")},
+    "normed_linear": {"cpu": ("cpu",)},
 }
 
 # On a GPU these add with atomics, so their last bits vary from run to run.

@@ -6,6 +6,7 @@ These functions take boolean masks and check nothing. They compute in float32 or
 from vtgfast.reference.bilstm import bilstm
 from vtgfast.reference.codebook_assign import codebook_assign
 from vtgfast.reference.conv_pyramid import conv_pyramid
+from vtgfast.reference.normed_linear import normed_linear
 from vtgfast.reference.soft_assign import soft_assign
 from vtgfast.reference.span_argmax import span_argmax
 from vtgfast.reference.span_topk import span_topk
@@ -16,6 +17,7 @@ __all__ = [
     "bilstm",
     "codebook_assign",
     "conv_pyramid",
+    "normed_linear",
     "soft_assign",
     "span_argmax",
     "span_topk",

@@ -1,0 +1,178 @@
+// The linear layer's input is made a chunk of rows at a time, in cache, and made again for the backward pass.
+#include <vector>
+
+#include "cpu/deep_panels.h"
+#include "cpu/halves.h"
+#include "cpu/row_math.h"
+#include "cpu/table.h"
+
+namespace vtgfast::cpu::VTGFAST_TARGET {
+namespace {
+
+constexpr int64_t kBackwardRows = 2 * Chunks::kMostRows;  // the depth of the weight's gradient
+
+// Lists the tokens of real frames, and writes zeros over the others' rows of `padded`.
+std::vector<int64_t> real_tokens(const NormedLinear& op, float* padded, int64_t width) {
+  std::vector<int64_t> tokens;
+  for (int64_t frame = 0; frame < op.batch * op.frame_count; ++frame) {
+    if (!op.mask || op.mask[frame]) {
+      for (int64_t token = 0; token < op.tokens; ++token) tokens.push_back(frame * op.tokens + token);
+    } else if (padded) {
+      std::fill_n(padded + frame * op.tokens * width, op.tokens * width, 0.0f);
+    }
+  }
+  return tokens;
+}
+
+// An odd number of cache lines, or a tile's rows would compete for the same places in the cache.
+int64_t stride_of(int64_t width) { return round_up(width, kLineFloats) | kLineFloats; }
+
+// Equal blocks, of about the depth at which a panel fills half of L1.
+int64_t block_depth(int64_t depth) { return divide_up(depth, divide_up(depth, 320)); }
+
+void read_x(const NormedLinear& op, int64_t token, float* row) {
+  widen_row(op.x, op.x_type, token * op.x_width, op.x_width, row);
+}
+
+// Writes a token, its extra channels included, at mean 0 and variance 1. Returns 1 / deviation.
+float standardize(const NormedLinear& op, int64_t token, float* row) {
+  const int64_t extra = op.width - op.x_width;
+  read_x(op, token, row);
+  if (op.relu) {
+    for_each_vector(op.x_width, [=](int64_t c, int) { store(row + c, larger(Vec{}, load(row + c))); });
+  }
+  std::copy_n(op.extra + token / op.tokens * extra, extra, row + op.x_width);
+  const Moments moments = moments_of(row, op.width);
+  for_each_vector(op.width, [=](int64_t c, int lanes) {
+    store(row + c, (load(row + c, lanes) - moments.mean) * moments.scale);
+  });
+  return moments.scale;
+}
+
+// One token's dropout.
+class Dropout {
+ public:
+  Dropout(const NormedLinear& op, int64_t token)
+      : bits_(op.keep ? op.keep + token * divide_up(op.width, 8) : nullptr), scale_(op.keep_scale) {}
+
+  VTGFAST_INLINE Vec operator()(Vec x, int64_t c, int lanes) const {
+    if (!bits_) return x;
+    const int32_t bits = (bits_[c >> 3] >> (c & 7)) | (lanes > 8 ? bits_[(c >> 3) + 1] << 8 : 0);
+    return (bits & (1 << lane_numbers())) != 0 ? x * scale_ : Vec{};
+  }
+
+ private:
+  const uint8_t* bits_;
+  float scale_;
+};
+
+// From a standardized token to what the linear layer reads. `out` may be `unit`.
+void activate(const NormedLinear& op, int64_t token, const float* unit, float* out) {
+  const Dropout dropout(op, token);
+  const float *gain = op.norm_weight, *shift = op.norm_bias;
+  for_each_vector(op.width, [=](int64_t c, int lanes) {
+    store(out + c, dropout(load(unit + c) * load(gain + c, lanes) + load(shift + c, lanes), c, lanes));
+  });
+}
+
+// Adds to the gradients of the norm's weight and bias, and turns `grad` into that of the standardized token.
+void through_activation(const NormedLinear& op, int64_t token, const float* unit, float* grad,
+                        float* grad_gain, float* grad_shift) {
+  const Dropout dropout(op, token);
+  const float* gain = op.norm_weight;
+  for_each_vector(op.width, [=](int64_t c, int lanes) {
+    const Vec passed = dropout(load(grad + c, lanes), c, lanes);
+    add_to(grad_gain + c, passed * load(unit + c));
+    add_to(grad_shift + c, passed);
+    store(grad + c, passed * load(gain + c, lanes));
+  });
+}
+
+// `spare` is a row to work in.
+void write_grad_x(const NormedLinear& op, int64_t token, const float* unit, float scale, const float* grad,
+                  float* spare, float* out) {
+  const float mean = sum_over(op.width, [=](int64_t c, int) { return load(grad + c); }) / op.width;
+  const float slope = dot(grad, unit, op.width) / op.width;
+  const bool relu = op.relu;
+  if (relu) read_x(op, token, spare);
+  for_each_vector(op.x_width, [=](int64_t c, int lanes) {
+    const Vec result = (load(grad + c) - mean - slope * load(unit + c)) * scale;
+    store(out + c, relu ? (load(spare + c) <= 0 ? Vec{} : result) : result, lanes);
+  });
+}
+
+}  // namespace
+
+void normed_linear_forward(const NormedLinear& op, float* output, int threads) {
+  const int64_t stride = stride_of(op.width);
+  prefer_huge_pages(output, op.batch * op.frame_count * op.tokens * op.out_width);
+  const std::vector<int64_t> tokens = real_tokens(op, output, op.out_width);
+  const DeepPanels weight(transposed({op.weight, op.width}), op.width, op.out_width, block_depth(op.width),
+                          threads);
+  const Chunks chunks(tokens.size(), op.width * op.out_width, threads);
+  parallel_for(chunks.threads, chunks.count, [&](int64_t task) {
+    const Range own = chunks[task];
+    const Scratch memory(own.size() * stride);
+    const Rows inputs{memory.data(), stride}, out{output, op.out_width, tokens.data() + own.begin};
+    for (int64_t row = 0; row < own.size(); ++row) {
+      standardize(op, out.index[row], inputs[row]);
+      activate(op, out.index[row], inputs[row], inputs[row]);
+    }
+    weight.multiply_into(inputs, own.size(), write_into(out, op.bias));
+  });
+}
+
+void normed_linear_backward(const NormedLinear& op, const float* upstream, const NormedLinearGradients& grads,
+                            int threads) {
+  const int64_t width = op.width, out_width = op.out_width, stride = stride_of(width);
+  if (grads.x) prefer_huge_pages(grads.x, op.batch * op.frame_count * op.tokens * op.x_width);
+  const std::vector<int64_t> tokens = real_tokens(op, grads.x, op.x_width);
+  const int64_t count = tokens.size();
+  const bool through_weight = grads.x || grads.norm_weight || grads.norm_bias;
+  const DeepPanels weight(plain({op.weight, width}), through_weight ? out_width : 0, width,
+                          block_depth(out_width), threads);
+
+  // Each task keeps its own sums: the norm's weight and bias, the bias, then the weight's rows.
+  const int64_t tasks = std::clamp<int64_t>(count / Chunks::kMostRows, 1, threads);
+  const int64_t at_bias = 2 * stride, at_weight = at_bias + stride_of(out_width);
+  const int64_t floats = at_weight + (grads.weight ? out_width * stride : 0);
+  const Scratch per_task(tasks * floats);
+  const Rows sums{per_task.data(), floats};
+  parallel_for(threads, tasks, [&](int64_t task) {
+    const Range own = share(count, tasks, task);
+    const Scratch memory(2 * kBackwardRows * stride);
+    const Rows units{memory.data(), stride}, work = units.from(kBackwardRows);
+    float scales[kBackwardRows];
+    std::fill_n(sums[task], floats, 0.0f);
+    for (int64_t first = own.begin; first < own.end; first += kBackwardRows) {
+      const int64_t rows = std::min(kBackwardRows, own.end - first), *const token = &tokens[first];
+      const ConstRows given{upstream, out_width, token};
+      for (int64_t row = 0; row < rows; ++row) {
+        scales[row] = standardize(op, token[row], units[row]);
+        if (grads.weight) activate(op, token[row], units[row], work[row]);
+      }
+      add_column_sums(given, rows, out_width, sums[task] + at_bias);
+      if (grads.weight) {
+        const Destination out = add_into({sums[task] + at_weight, stride});
+        gemm({out_width, width, rows}, transposed(given), plain(work), out, 1);
+      }
+      if (!through_weight) continue;
+      weight.multiply_into(given, rows, write_into(work));
+      const Scratch spare(stride);
+      for (int64_t row = 0; row < rows; ++row) {
+        through_activation(op, token[row], units[row], work[row], sums[task], sums[task] + stride);
+        if (!grads.x) continue;
+        float* out = grads.x + token[row] * op.x_width;
+        write_grad_x(op, token[row], units[row], scales[row], work[row], spare.data(), out);
+      }
+    }
+  });
+  write_column_sums(sums, tasks, width, grads.norm_weight);
+  write_column_sums(sums.from(0, stride), tasks, width, grads.norm_bias);
+  write_column_sums(sums.from(0, at_bias), tasks, out_width, grads.bias);
+  for (int64_t row = 0; grads.weight && row < out_width; ++row) {
+    write_column_sums(sums.from(0, at_weight + row * stride), tasks, width, grads.weight + row * width);
+  }
+}
+
+}  // namespace vtgfast::cpu::VTGFAST_TARGET
