@@ -1,19 +1,23 @@
-"""A frozen Hugging Face text encoder, which needs the `text` extra."""
+"""Frozen Hugging Face models, and query tokens from them. They need the `text` extra."""
 
 import contextlib
 import importlib
+import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm import trange
 
 from vtgfast.data.errors import InputError
 from vtgfast.data.queries import Query
 from vtgfast.data.tokens import Tokens
+
+log = logging.getLogger(__name__)
 
 BATCH_SIZE = 64
 
@@ -21,27 +25,48 @@ BATCH_SIZE = 64
 @torch.no_grad()
 def encode_tokens(name: str, queries: Sequence[Query], layers: int, device: torch.device) -> Tokens:
     """The last hidden state of the model `name`, or the raw outputs of its last `layers` blocks."""
-    with torch.random.fork_rng([]):  # loading draws any weights that the files lack
-        tokenizer, model = _load(name)
-    model = model.to(device).eval()
-    limit = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", 512))
-    texts = sorted({query.text for query in queries}, key=lambda text: (len(text), text))
-    found: dict[str, np.ndarray] = {}
-    for first in trange(0, len(texts), BATCH_SIZE, desc="encoding text", leave=False, disable=None, delay=1):
-        group = texts[first : first + BATCH_SIZE]
-        given = tokenizer(group, padding=True, truncation=True, max_length=limit, return_tensors="pt")
-        mask = given["attention_mask"]
-        out = model(
-            input_ids=given["input_ids"].to(device),
-            attention_mask=mask.to(device),
-            output_hidden_states=layers > 0,
-        )
-        if layers and layers >= len(out.hidden_states):
-            raise InputError(f"{name}: {len(out.hidden_states) - 1} layers, but features.layers is {layers}")
-        states = torch.stack(out.hidden_states[-layers:], 2) if layers else out.last_hidden_state
-        for text, row, real in zip(group, states.float().cpu(), mask.bool(), strict=True):
-            found[text] = row[real].numpy()
-    return Tokens(queries, [found[query.text] for query in queries])
+    tokenizer, model, _ = load_pretrained(name, "--text")
+    if model.config.is_encoder_decoder:
+        model = model.get_encoder()
+    model = getattr(model, "text_model", model).to(device)
+    distinct = sorted({query.text: query for query in queries}.values(), key=lambda q: (len(q.text), q.text))
+
+    def arrays() -> Iterator[np.ndarray]:
+        for at in trange(
+            0, len(distinct), BATCH_SIZE, desc="encoding text", leave=False, disable=None, delay=1
+        ):
+            texts = [query.text for query in distinct[at : at + BATCH_SIZE]]
+            inputs, mask = tokenize(tokenizer, model.config, texts, device)
+            out = model(**inputs, output_hidden_states=layers > 0)
+            if layers and layers >= (depth := len(out.hidden_states)):
+                raise InputError(f"{name}: {depth - 1} layers, but features.layers is {layers}")
+            states = torch.stack(out.hidden_states[-layers:], 2) if layers else out.last_hidden_state
+            yield from (row[real].numpy() for row, real in zip(states.float().cpu(), mask, strict=True))
+
+    return Tokens(distinct, arrays())
+
+
+def tokenize(
+    tokenizer: Any, config: Any, texts: Sequence[str], device: torch.device
+) -> tuple[dict[str, Tensor], Tensor]:
+    """A text model's arguments, and which of the positions are real."""
+    limit = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", 512))
+    # SigLIP learned from lower-case text, padded to its full length and with the padding in view.
+    siglip = config.model_type.startswith("siglip")
+    texts = [text.encode(errors="replace").decode() for text in texts]  # tokenizers refuse lone surrogates
+    given = tokenizer(
+        [text.lower() for text in texts] if siglip else texts,
+        padding="max_length" if siglip else True,
+        truncation=True,
+        max_length=limit,
+        return_attention_mask=True,
+        return_tensors="pt",
+    )
+    mask = given["attention_mask"].bool()
+    if full := int((mask.sum(1) == limit).sum()):
+        log.warning("the encoder reads only the first %d tokens of a query; %d reach that", limit, full)
+    names = ("input_ids",) if siglip else ("input_ids", "attention_mask")
+    return {name: given[name].to(device) for name in names}, mask
 
 
 def unshadow_kernels() -> None:
@@ -56,24 +81,51 @@ def unshadow_kernels() -> None:
             sys.path[:] = path
 
 
-def _load(name: str) -> tuple[Any, Any]:
+def load_pretrained(name: str, option: str) -> tuple[Any, Any, list[str]]:
+    """The tokenizer, the float32 model, and the weights that its files lack. `option` is for messages."""
+    with loading(name, option) as transformers, torch.random.fork_rng([]):  # missing weights are drawn
+        model, report = transformers.AutoModel.from_pretrained(
+            name, use_safetensors=True, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+        )
+        options = {"padding_side": "right", "trust_remote_code": False}
+        try:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
+        except ImportError:  # SigLIP's own class needs sentencepiece, and tokenizer.json does not
+            tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name, **options)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer, model.eval(), sorted(report["missing_keys"])
+
+
+@contextlib.contextmanager
+def loading(name: str, option: str) -> Iterator[Any]:
+    """The transformers package, kept quiet, with whatever it raises turned into one message."""
     unshadow_kernels()
     try:
-        from transformers import AutoModel, AutoTokenizer
+        import transformers
     except ImportError:
         raise InputError(
-            f"--text {name}: no such file; for a Hugging Face model, pip install 'vtgfast[text]'"
+            f"{option} {name}: no such file; for a Hugging Face model, run in a clone of vtgfast: "
+            'pip install ".[text]"'
         ) from None
+    output = transformers.utils.logging
+    verbosity, hide_bars = (
+        output.get_verbosity(),
+        output.is_progress_bar_enabled() and not sys.stderr.isatty(),
+    )
+    # Its warnings about a text model's weights matter; those about SigLIP's unused token ids do not.
+    noise = output.get_logger("transformers.configuration_utils")
+    noise.setLevel(max(verbosity, logging.ERROR))
+    if hide_bars:
+        output.disable_progress_bar()
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, padding_side="right", trust_remote_code=False)
-        model = AutoModel.from_pretrained(name, use_safetensors=True, trust_remote_code=False).float()
+        yield transformers
     except Exception as error:  # the hub's and the loaders' errors share no other base
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"--text {name}: no such file, nor a Hugging Face model that loads ({reason})"
+            f"{option} {name}: no such file, nor a Hugging Face model that loads ({reason})"
         ) from None
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
-    if model.config.is_encoder_decoder:
-        model = model.get_encoder()
-    return tokenizer, getattr(model, "text_model", model)
+    finally:
+        noise.setLevel(logging.NOTSET)
+        if hide_bars:
+            output.enable_progress_bar()

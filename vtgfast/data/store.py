@@ -51,7 +51,7 @@ class Encoding:
 
 @dataclasses.dataclass(frozen=True)
 class Video:
-    """A stored video. `size`, `modified_ns` and `digest` are of its file when it was read."""
+    """A stored video. `size`, `modified_ns` and `digest` (SHA-256) are of its file when it was read."""
 
     source: str  # an absolute path
     duration: float
@@ -146,7 +146,8 @@ class Store:
     def _array(self, kind: str, video: Video, *row: int) -> np.ndarray:
         path, shape = self.array_path(kind, video.array), (video.frames, *row)
         try:
-            array = np.lib.format.open_memmap(path, mode="r")
+            # Copy-on-write suits PyTorch, but a system may refuse it for a file as large as the tokens'.
+            array = np.lib.format.open_memmap(path, mode="c" if kind == "pooled" else "r")
             if array.shape != shape or array.dtype != np.float16:
                 raise ValueError(f"it is {array.dtype} {array.shape}, not float16 {shape}")
         except (OSError, ValueError, EOFError, OverflowError, TokenError) as error:

@@ -1,0 +1,94 @@
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from tests.support.encoder import save_encoder
+from tests.support.videos import save_model, write_video
+from vtgfast.data import InputError, Query
+from vtgfast.data.encoder import encode_tokens
+from vtgfast.data.store import Store
+from vtgfast.video import extract
+from vtgfast.video.encoders import Encoder
+
+CPU = torch.device("cpu")
+PROCESSORS = {
+    "clip": "CLIPImageProcessor",
+    "siglip": "SiglipImageProcessor",
+    "siglip2": "Siglip2ImageProcessor",
+}
+
+
+@pytest.mark.parametrize("family", PROCESSORS)
+@torch.no_grad()
+def test_a_store_holds_what_transformers_gives_for_the_picture(tmp_path, family):
+    folder = save_model(tmp_path / "model", family)
+    import transformers
+
+    rows, columns = np.mgrid[:64, : 64 if family == "siglip2" else 128]
+    picture = np.stack([3 * rows + 30, columns + 60, 230 - rows - columns], -1).astype(np.uint8)
+    write_video(tmp_path / "a.mkv", [picture], codec="ffv1", pix_fmt="bgr0")
+    extract(tmp_path / "a.mkv", tmp_path / "store", encoder=folder, layers=2, device="cpu")
+    store = Store(tmp_path / "store")
+    pooled, tokens = store.pooled(store.video("a")), store.tokens(store.video("a"))
+
+    kind = getattr(transformers, PROCESSORS[family] + "Pil", None) or getattr(
+        transformers, PROCESSORS[family]
+    )
+    sizes = {"clip": {"crop_size": 16}, "siglip2": {"patch_size": 8, "max_num_patches": 4}}.get(family, {})
+    inputs = kind.from_pretrained(folder, resample=3, **sizes)(images=picture, return_tensors="pt")
+    model = transformers.AutoModel.from_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, padding_side="right")
+    padding = {} if family == "clip" else {"padding": "max_length", "max_length": 12}
+    ids = tokenizer(["a red screen"], return_tensors="pt", **padding)["input_ids"]
+    out = model(input_ids=ids, **inputs, output_hidden_states=True)
+
+    np.testing.assert_allclose(pooled, out.image_embeds, atol=0.02)
+    wanted = torch.stack(out.vision_model_output.hidden_states[-2:], 1)
+    if family != "clip":
+        wanted = torch.cat([wanted.mean(2, keepdim=True), wanted], 2)
+    assert tokens.shape == (1, 2, 5, 16)
+    assert np.linalg.norm(tokens - wanted.numpy()) < 0.03 * np.linalg.norm(wanted)
+    np.testing.assert_allclose(Encoder(folder, CPU).sentence("a red screen"), out.text_embeds[0], atol=1e-5)
+
+    queries = [Query(0, "a", "a red screen"), Query(1, "a", "the screen turns a grey")]
+    words = encode_tokens(folder, queries, 2, CPU).sentences(queries, 99)[0]
+    wanted = torch.stack(out.text_model_output.hidden_states[-2:], 2)[
+        0, : len(tokenizer("a red screen").input_ids)
+    ]
+    np.testing.assert_allclose(words, wanted, atol=1e-4)
+
+
+def test_the_fingerprint_follows_the_weights_and_not_their_place(tmp_path, siglip):
+    moved, other = (
+        shutil.copytree(siglip, tmp_path / "moved"),
+        save_model(tmp_path / "other", "siglip", seed=1),
+    )
+    first, second, third = (Encoder(folder, CPU).fingerprint for folder in (siglip, moved, other))
+    assert first == second != third
+
+
+def test_what_is_no_encoder_is_refused(tmp_path, clip):
+    with pytest.raises(InputError, match="no such folder"):
+        Encoder(tmp_path / "absent", CPU)
+    with pytest.raises(InputError, match="a bert model, not CLIP or SigLIP"):
+        Encoder(save_encoder(tmp_path / "bert"), CPU)
+    path = shutil.copytree(clip, tmp_path / "clip") / "model.safetensors"
+    weights = {name: weight.clone() for name, weight in safetensors.torch.load_file(path).items()}
+    safetensors.torch.save_file({k: v for k, v in weights.items() if k != "text_projection.weight"}, path)
+    with pytest.raises(InputError, match="lack the weights text_projection"):
+        Encoder(path.parent, CPU)
+    path.unlink()
+    torch.save(weights, path.with_name("pytorch_model.bin"))
+    with pytest.raises(InputError, match="safetensors"):
+        Encoder(path.parent, CPU)
+
+
+@pytest.mark.gpu
+def test_a_gpu_agrees_with_the_cpu(clip):
+    pictures = np.random.default_rng(0).integers(0, 255, (3, 16, 16, 3), np.uint8)
+    on_cpu, on_gpu = (Encoder(clip, torch.device(device)).pictures(pictures, 2) for device in ("cpu", "cuda"))
+    for kind, array in on_cpu.items():
+        np.testing.assert_allclose(on_gpu[kind], array, atol=0.02 * abs(array).max())

@@ -1,0 +1,256 @@
+import importlib.util
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tests.support.videos import numbered, write_colours, write_video
+from vtgfast.data import InputError
+from vtgfast.data.store import Store
+from vtgfast.video import extract, writing
+from vtgfast.video.encoders import Encoder
+
+
+@pytest.fixture
+def videos(tmp_path):
+    write_colours(tmp_path / "videos/a/x.mp4", ("red", 3))
+    write_colours(tmp_path / "videos/b/x.mp4", ("blue", 4.5))
+    write_colours(tmp_path / "videos/Y z.MKV", ("green", 2), format="matroska")
+    for name in ("notes.txt", "._x.mp4"):
+        (tmp_path / "videos" / name).write_text("no video")
+    return tmp_path / "videos"
+
+
+def contents(folder):
+    store = Store(folder)
+    return {vid: store.pooled(video).tolist() for vid, video in store.videos.items()}
+
+
+def loose_files(folder):
+    """Whatever is neither a lock nor part of a stored video."""
+    store = Store(folder)
+    known = {folder / "store.json"}
+    for video in store.videos.values():
+        known |= {
+            store.record_path(video.source),
+            *(store.array_path(k, video.array) for k in ("pooled", "tokens")),
+        }
+    return [
+        path for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock" and path not in known
+    ]
+
+
+def test_a_folder_becomes_a_store(tmp_path, videos, clip, call):
+    done, errors = call(
+        "extract", videos, videos / "a/x.mp4", "--out", tmp_path / "s", "--encoder", clip, "--fps", 2
+    )
+    assert (len(done["extracted"]), done["frames"], done["skipped"]) == (3, 19, {})
+    assert "3 videos, 19 frames" in errors
+    store = Store(tmp_path / "s")
+    assert (store.encoding.encoder, store.encoding.fps) == (clip, 2)
+    assert {vid: video.duration for vid, video in store.videos.items()} == {
+        "Y z.MKV": 2,
+        "a/x.mp4": 3,
+        "b/x.mp4": 4.5,
+    }
+    assert store.pooled(store.video("a/x"))[0] @ store.pooled(store.video("b/x"))[0] < 0.99
+    for name in ("Y z", "y Z.mkv", "videos\\Y z.MKV", "../videos/Y z.MKV", str(videos / "Y z.MKV")):
+        assert store.video(name) is store.videos["Y z.MKV"]
+    assert store.video("z") is None
+    with pytest.raises(InputError, match=r"ambiguous.*a/x\.mp4, b/x\.mp4"):
+        store.video("x.mp4")
+
+
+def test_only_new_and_changed_videos_are_extracted(tmp_path, videos, clip):
+    extract(videos, out := tmp_path / "s", encoder=clip, fps=2, layers=1)
+    write_colours(videos / "a/x.mp4", ("white", 5))
+    write_colours(videos / "new.mp4", ("grey", 1))
+    os.utime(videos / "b/x.mp4", (1, 1))
+    done = extract(videos, out)
+    assert sorted(done.extracted) == [str(videos / "a/x.mp4"), str(videos / "new.mp4")]
+    assert extract(videos.rename(tmp_path / "moved"), out).extracted == []
+    extract(tmp_path / "moved", tmp_path / "fresh", encoder=clip, fps=2)
+    assert contents(out) == contents(tmp_path / "fresh")
+    assert loose_files(out) == []
+
+
+def test_damage_to_a_store_is_named_and_mended(tmp_path, videos, clip):
+    extract(videos, out := tmp_path / "s", encoder=clip)
+    whole, store = contents(out), Store(out)
+    os.truncate(store.array_path("pooled", store.video("a/x").array), 140)
+    with pytest.raises(InputError, match=r"damaged.*extract .*x\.mp4 again"):
+        contents(out)
+    store.record_path(store.video("Y z").source).write_text("{")
+    with pytest.raises(InputError, match=r"\.json: damaged"):
+        contents(out)
+    assert len(extract(videos, out).extracted) == 2
+    assert contents(out) == whole
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": 2}, "version 2"),
+        ({"fps": "1"}, "'fps' is '1'"),
+        ({"fps": 0}, "above 0"),
+        ({"format": 1}, "not written"),
+    ],
+)
+def test_a_manifest_is_checked(tmp_path, videos, clip, change, message):
+    extract(videos, tmp_path / "s", encoder=clip)
+    path = tmp_path / "s/store.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(InputError, match=message):
+        Store(tmp_path / "s")
+
+
+def test_broken_videos_are_named_and_skipped(tmp_path, videos, clip, call):
+    extract(videos, out := tmp_path / "s", encoder=clip)
+    (videos / "a/x.mp4").write_bytes(b"was a video")
+    (videos / "empty.mp4").touch()
+    (videos / "link.mp4").symlink_to("nowhere.mp4")
+    cut = write_video(
+        videos / "cut.mkv", np.random.default_rng(0).integers(0, 255, (300, 16, 16, 3), np.uint8)
+    )
+    os.truncate(cut, cut.stat().st_size // 2)
+    write_colours(videos / "last.mp4", ("red", 1))
+    done, errors = call("extract", videos, "--out", out, status=1)
+    assert sorted(map(os.path.basename, done["skipped"])) == ["cut.mkv", "empty.mp4", "link.mp4", "x.mp4"]
+    assert all(f"skipped {file}: " in errors for file in done["skipped"])
+    assert list(contents(out)) == ["Y z.MKV", "b/x.mp4", "last.mp4"]
+    assert loose_files(out) == []
+
+
+@pytest.mark.parametrize(("checkpoint_seconds", "left"), [(0, 14), (1e9, 30)])
+def test_an_interrupted_run_resumes(tmp_path, clip, monkeypatch, checkpoint_seconds, left):
+    files = [write_video(tmp_path / name, numbered(count)) for name, count in (("a.mp4", 10), ("b.mp4", 300))]
+    options = {"encoder": clip, "layers": 2, "device": "cpu"}
+    extract(files, tmp_path / "whole", **options)
+    encode, batches, threads = Encoder.pictures, [], threading.active_count()
+
+    def interrupted(self, pictures, layers=0):
+        batches.append(len(pictures))
+        if batches.count(8) == 3:
+            raise KeyboardInterrupt
+        return encode(self, pictures, layers)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Encoder, "pictures", interrupted)
+        patch.setattr(writing, "CHECKPOINT_SECONDS", checkpoint_seconds)
+        with pytest.raises(KeyboardInterrupt):
+            extract(files, out := tmp_path / "s", **options)
+    assert threading.active_count() <= threads
+    assert list(contents(out)) == ["a.mp4"]
+    assert [path.suffix for path in loose_files(out)] == [".rows"] * 2 * (left < 30)
+    for rows in loose_files(out):
+        rows.write_bytes(rows.read_bytes() + b"half a row")
+    assert extract(files, out, device="cpu").frames == left
+    for array in (tmp_path / "whole").glob("*/*.npy"):
+        assert (out / array.parent.name / array.name).read_bytes() == array.read_bytes()
+    assert loose_files(out) == []
+
+
+def test_the_disk_is_estimated_first(tmp_path, videos, clip, call, monkeypatch):
+    arguments = "extract", videos, "--out", tmp_path / "s", "--encoder", clip, "--fps", 200, "--layers", 3
+    estimate = call(*arguments, "--dry-run")[0]["estimated_bytes"]
+    with monkeypatch.context() as patch:
+        usage = shutil.disk_usage(tmp_path)._replace(free=500_000)
+        patch.setattr(shutil, "disk_usage", lambda path: usage)
+        assert "the disk has 500.0 kB free" in call(*arguments, status=2)[1]
+    assert not (tmp_path / "s").exists()
+    call(*arguments)
+    assert 0.9 * estimate < sum(path.stat().st_size for path in (tmp_path / "s").rglob("*.*")) <= estimate
+
+
+def test_mistakes_get_one_message(tmp_path, videos, clip, siglip, call):
+    extract(videos, out := tmp_path / "s", encoder=clip)
+    os.mkfifo(tmp_path / "pipe.mp4")
+    for arguments, message in [
+        ((videos, "--out", out, "--fps", 2), "was made with 1"),
+        ((videos, "--out", out, "--layers", 1), "was made with 0"),
+        ((videos, "--out", out, "--encoder", siglip), "another encoder"),
+        ((videos, "--out", out, "--fps", "nan"), "--fps must be above 0"),
+        ((videos, "--out", tmp_path / "t", "--encoder", clip, "--layers", 4), "has 3"),
+        ((videos, "--out", videos), "neither empty nor a feature store"),
+        ((tmp_path / "absent.mp4", "--out", out), "no such file"),
+        ((tmp_path / "pipe.mp4", "--out", out), "not a regular file"),
+        ((out, "--out", out), "no videos in this folder"),
+    ]:
+        assert message in call("extract", *arguments, status=2)[1]
+
+
+def test_a_url_is_never_opened(tmp_path, call):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/a.mp4"
+        assert "only local files" in call("extract", url, "--out", tmp_path / "s", status=2)[1]
+        server.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+def test_without_the_extra_the_commands_say_how_to_install_it(videos, call, monkeypatch):
+    find_spec = importlib.util.find_spec
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "av" else find_spec(name))
+    for arguments in (("extract", videos, "--out", "s"), ("find", "a car", videos)):
+        assert 'pip install ".[video]"' in call(*arguments, status=2)[1]
+
+
+@pytest.mark.full
+def test_the_commands_load_without_the_extra(videos):
+    hide = "import sys; sys.modules.update(av=None, PIL=None, transformers=None)"
+    code = f"{hide}; from vtgfast.cli import main; sys.exit(main(sys.argv[1:]))"
+    done = subprocess.run(
+        [sys.executable, "-c", code, "find", "a car", videos], capture_output=True, text=True
+    )
+    assert (done.returncode, 'pip install ".[video]"' in done.stderr) == (2, True)
+
+
+def test_ranks_share_the_files_out(tmp_path, videos, clip, call, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    shares = []
+    for rank in "10":
+        monkeypatch.setenv("RANK", rank)
+        shares.append(call("extract", videos, "--out", tmp_path / "s", "--encoder", clip)[0]["extracted"])
+    assert sorted(map(len, shares)) == [1, 2]
+    assert len(contents(tmp_path / "s")) == 3
+
+
+def test_writers_of_the_same_videos_take_turns(tmp_path, videos, clip):
+    from vtgfast.training.devices import pick_device
+    from vtgfast.video.extraction import update
+
+    files, encoder = list(map(str, videos.glob("*/x.mp4"))), Encoder(clip, pick_device("cpu"))
+    update(tmp_path / "alone", files, encoder, 1, 0)
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: update(tmp_path / "s", files, encoder, 1, 0), range(3)))
+    assert contents(tmp_path / "s") == contents(tmp_path / "alone")
+    assert loose_files(tmp_path / "s") == []
+
+
+@pytest.mark.full
+def test_under_torchrun_a_broken_video_stops_no_rank(tmp_path, videos, clip):
+    (videos / "broken.mp4").write_bytes(bytes(1 << 20))  # the largest, so it is all of rank 0's share
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = [
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    command = ["-m", "vtgfast", "extract", videos, "--out", tmp_path / "s", "--encoder", clip, "--json"]
+    done = subprocess.run(
+        [sys.executable, "-m", *launch, *command], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 1, done.stderr
+    result = json.loads(done.stdout)
+    assert (len(result["extracted"]), list(result["skipped"])) == (3, [str(videos / "broken.mp4")])
+    assert len(contents(tmp_path / "s")) == 3

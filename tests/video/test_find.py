@@ -1,0 +1,166 @@
+import itertools
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+from tests.support.videos import av, number_of, numbered, write_colours, write_video
+from vtgfast.cli import main
+from vtgfast.reports.moments import clock
+from vtgfast.video import Library, extract, find, shelves
+from vtgfast.video.clips import write_clip
+from vtgfast.video.zero_shot import spans_of
+
+
+@pytest.fixture
+def videos(tmp_path):
+    """Red is in two of six."""
+    write_colours(tmp_path / "videos/long.mp4", ("grey", 400), ("red", 7), ("blue", 30), ("red", 2.5))
+    write_colours(tmp_path / "videos/all red.mp4", ("red", 4))
+    for colour in ("green", "blue", "white", "grey"):
+        write_colours(tmp_path / f"videos/{colour}.mp4", (colour, 5), ("green", 2))
+    return tmp_path / "videos"
+
+
+def places(moments):
+    rows = [moment if isinstance(moment, dict) else vars(moment) for moment in moments]
+    return sorted((os.path.basename(row["video"]), row["start"], row["end"]) for row in rows)
+
+
+RED = [("all red.mp4", 0, 4), ("long.mp4", 400, 407), ("long.mp4", 437, 439.5)]
+
+
+def test_scores_compare_where_most_videos_lack_the_moment(videos, clip, call):
+    found, _ = call("find", "a red screen", videos, "--encoder", clip, "--top", 6)
+    assert [list(moment) for moment in found] == [["video", "start", "end", "score"]] * 6
+    scores = [moment["score"] for moment in found]
+    assert scores == sorted(scores, reverse=True)
+    assert places(found[:3]) == RED
+    assert scores[2] > 0.99 > 0.95 > scores[3]
+    library = Library(videos, encoder=clip)
+    assert places(library.find("a red screen", min_score=0.95)) == RED
+    assert [vars(moment) for moment in library.find("a red screen", top=4)] == found[:4]
+    alone = find("a red screen", found[3]["video"], encoder=clip, top=9)
+    assert found[3] in map(vars, alone)
+    assert call("find", "a yellow screen", videos, "--encoder", clip, "--min-score", 0.99)[0] == []
+    assert {m.end - m.start for m in library.find("a grey screen", max_length=3)} == {3}
+
+
+def test_times_are_printed_for_people(videos, clip, capsys):
+    assert main(["find", "a blue screen", str(videos / "long.mp4"), "--encoder", clip, "--top", "1"]) == 0
+    assert capsys.readouterr().out.split()[-3:-1] == ["6:47.0", "7:17.0"]
+    assert [clock(time) for time in (0, 59.96, 83.5, 3723)] == ["0:00.0", "1:00.0", "1:23.5", "1:02:03.0"]
+
+
+def test_a_second_query_opens_no_video_unless_it_changed(videos, clip, monkeypatch):
+    find("a green screen", videos, encoder=clip)
+    write_colours(videos / "blue.mp4", ("blue", 2), ("yellow", 3))
+    opened, real_open = set(), av.open
+    monkeypatch.setattr(av, "open", lambda path, **given: opened.add(path) or real_open(path, **given))
+    assert places(find("a yellow screen", videos, encoder=clip, top=1)) == [("blue.mp4", 2, 5)]
+    assert opened == {f"file:{videos / 'blue.mp4'}"}
+    assert {m.video for m in find("a red screen", videos / "white.mp4", encoder=clip)} == {
+        str(videos / "white.mp4")
+    }
+
+
+def test_a_store_needs_neither_options_nor_its_videos(tmp_path, videos, clip, call):
+    extract(videos, tmp_path / "s", encoder=clip, fps=2)
+    extra = write_colours(tmp_path / "extra.mp4", ("blue", 1.5), ("red", 1))
+    found, _ = call("find", "a red screen", tmp_path / "s", extra, videos / "long.mp4", "--min-score", 0.95)
+    assert places(found) == sorted([*RED, ("extra.mp4", 1.5, 2.5)])
+    write_colours(videos / "all red.mp4", ("blue", 1))
+    assert "all red.mp4 has changed" in call("find", "a red screen", tmp_path / "s")[1]
+    shutil.rmtree(videos)
+    assert places(call("find", "a red screen", tmp_path / "s", "--top", 3)[0]) == RED
+    assert "no clip of moment 1" in call("find", "a red screen", tmp_path / "s", "--cut", videos, status=1)[1]
+
+
+def test_a_packed_store_gives_the_same_and_follows_changes(tmp_path, videos, clip, cache, monkeypatch):
+    extract(videos, store := tmp_path / "s", encoder=clip)
+    plain = find("a red screen", store, top=20)
+    monkeypatch.setattr(shelves, "PACKED_FROM", 2)
+    assert find("a red screen", store, top=20) == plain == find("a red screen", store, top=20)
+    (pack,) = cache.glob("packs/*.npy")
+    os.truncate(pack, 200)
+    assert find("a red screen", store, top=20) == plain
+    write_colours(videos / "blue.mp4", ("yellow", 3))
+    extract(videos, store)
+    assert places(find("a yellow screen", store, top=1)) == [("blue.mp4", 0, 3)]
+    assert len(list(cache.glob("packs/*"))) == 2
+    monkeypatch.setenv("VTGFAST_CACHE", str(videos / "blue.mp4"))  # where nothing can be written
+    assert places(find("a yellow screen", store, top=1)) == [("blue.mp4", 0, 3)]
+
+
+def test_a_broken_video_is_skipped(videos, clip, call):
+    found, errors = call(
+        "find", "a red screen", videos / "all red.mp4", __file__, "--encoder", clip, status=1
+    )
+    assert places(found) == RED[:1]
+    assert f"skipped {__file__}" in errors
+
+
+def test_mistakes_get_one_message(tmp_path, videos, clip, siglip, call):
+    video = videos / "blue.mp4"
+    extract(video, tmp_path / "s", encoder=clip)
+    extract(video, tmp_path / "t", encoder=siglip)
+    for arguments, message in [
+        ((" ",), "the query is empty"),
+        (("purple haze",), "knows no word"),
+        (("red", "--top", 0), "--top must be"),
+        (("red", "--max-length", 0), "--max-length must be"),
+        (("red", "--fps", 3), "was made with 1"),
+        (("red", "--text", clip), "--text is for a --run"),
+        (("red", "--encoder", siglip), "another encoder"),
+        (("red", tmp_path / "t"), "different encoders"),
+        (("red", "--report", video), "not an .html page"),
+        (("red", "--cut", video), "not a folder"),
+    ]:
+        assert message in call("find", arguments[0], tmp_path / "s", *arguments[1:], status=2)[1]
+
+
+def test_a_span_bridges_a_dip_and_ends_with_its_scene():
+    curve = np.array([0, 0, 0.1, 0.12, 0.06, 0.11, 0.1, 0, 0, 0, 0.08, 0, 0], np.float32)
+    assert [span[1:] for span in itertools.islice(spans_of(curve, 99), 2)] == [(2, 7), (10, 11)]
+
+
+@pytest.mark.parametrize("longest", [1, 4, 50])
+def test_spans_are_ordered_apart_and_hold_their_peak(longest):
+    curve = np.random.default_rng(0).normal(0, 0.02, 200).astype(np.float32)
+    spans = list(spans_of(curve, longest))
+    assert spans[0][0] == curve.max()
+    assert [span[0] for span in spans] == sorted((span[0] for span in spans), reverse=True)
+    assert all(score in curve[start:stop] and stop - start <= longest for score, start, stop in spans)
+    frames = [frame for _, start, stop in spans for frame in range(start, stop)]
+    assert len(frames) == len(set(frames))
+
+
+def test_cut_saves_each_moment(tmp_path, videos, clip, call):
+    found, _ = call(
+        "find", "a red screen", videos, "--encoder", clip, "--top", 3, "--cut", tmp_path / "clips"
+    )
+    for moment, path in zip(found, sorted((tmp_path / "clips").iterdir()), strict=True):
+        with av.open(str(path)) as container:
+            assert container.duration / 1e6 == pytest.approx(moment["end"] - moment["start"], abs=0.01)
+            colours = [frame.to_ndarray(format="rgb24").mean((0, 1)) for frame in container.decode(video=0)]
+        assert np.abs(np.array(colours) - (220, 30, 30)).max() < 8
+
+
+@pytest.mark.parametrize(("name", "offset", "turns"), [("a.mp4", 0, 1), ("a.mkv", 20, 0), ("a.ts", 20, 0)])
+def test_a_clip_is_exact_upright_and_in_step_with_its_sound(tmp_path, name, offset, turns):
+    pictures, times = np.rot90(numbered(80), -turns, (1, 2)), offset + np.arange(80) / 10
+    turned = {"rotation": 90 * turns} if turns else {}
+    source = write_video(tmp_path / name, pictures, times, sound=(offset, offset + 8, offset + 5), **turned)
+    with av.open(str(source)) as container:  # the sound's first packet may come before the first picture
+        lead = offset - container.start_time / 1e6
+    with open(tmp_path / "clip.mp4", "wb") as file:
+        write_clip(file, str(source), 4.3 + lead, 5.5 + lead)
+    with av.open(str(tmp_path / "clip.mp4")) as container:
+        frames = list(container.decode(video=0))
+        assert (frames[0].height, frames[0].width, frames[0].rotation) == (32, 96, 0)
+        assert list(map(number_of, frames)) == list(range(43, 55))
+    with av.open(str(tmp_path / "clip.mp4")) as container:
+        sound = np.concatenate([frame.to_ndarray()[0] for frame in container.decode(audio=0)])
+    assert len(sound) / 48_000 == pytest.approx(1.2, abs=0.05)
+    assert np.argmax(abs(sound) > 0.2) / 48_000 == pytest.approx(0.7, abs=0.03)

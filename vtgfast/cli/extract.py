@@ -1,0 +1,55 @@
+"""Turn video files into a feature store for train, predict and find."""
+
+import argparse
+import dataclasses
+
+from vtgfast import video
+from vtgfast.cli import common
+from vtgfast.video import ranks
+from vtgfast.video.encoders import DEFAULT_ENCODER
+from vtgfast.video.extraction import DEFAULT_FPS, counted
+
+SKIPPED = 1  # the exit status when a video was broken
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("videos", nargs="+", metavar="VIDEO", help="video files, or folders of them")
+    parser.add_argument("--out", required=True, metavar="DIR", help="a new store, or one to add to")
+    add_encoding(parser, "the store's")
+    parser.add_argument("--layers", type=int, metavar="N", help="also keep every token of the last N layers")
+    parser.add_argument("--dry-run", action="store_true", help="only estimate the time and the disk")
+
+
+def add_encoding(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--encoder",
+        metavar="NAME",
+        help=f"CLIP or SigLIP, on the hub or in a folder (default: {default}, else {DEFAULT_ENCODER})",
+    )
+    parser.add_argument(
+        "--fps", type=float, metavar="X", help=f"frames a second (default: {default}, else {DEFAULT_FPS:g})"
+    )
+    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = {name: getattr(arguments, name) for name in ("encoder", "fps", "layers", "dry_run")}
+    with ranks.joined() as group:
+        options |= {"device": group.device(arguments.device), "rank": group.rank, "world_size": group.size}
+        done = group.gather(video.extract(arguments.videos, arguments.out, **options))
+    if done is None:
+        return 0
+    if arguments.json:
+        common.print_json(dataclasses.asdict(done))
+    elif not arguments.dry_run:
+        print(f"{done.store}: {_summary(done)}")
+    elif not done.estimated_bytes:
+        print(f"{done.store}: nothing to extract")
+    return SKIPPED if done.skipped else 0
+
+
+def _summary(done: video.Extraction) -> str:
+    extracted = f"{counted(len(done.extracted), 'video')} extracted"
+    if done.extracted:
+        extracted += f" ({counted(done.frames, 'frame')} in {done.seconds:,.1f} s)"
+    return f"{extracted}, {len(done.unchanged):,} unchanged, {len(done.skipped):,} skipped"

@@ -1,0 +1,108 @@
+"""How well a stretch of video fits a sentence, on one scale for every video.
+
+A model is trained on videos that hold the moment, so it learns where the moment is and not whether it is
+there. The matcher is a ridge regression from a sentence to its moment's mean frame, fitted across videos.
+Its score is the cosine between that guess and a window's mean frame, with the directions in which all
+videos vary turned down.
+"""
+
+import dataclasses
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from vtgfast.data.dataset import Dataset
+from vtgfast.data.errors import InputError
+from vtgfast.training.run import Run
+
+_FILE = "matcher"
+_MOST_QUERIES = 8192
+_DIRECTIONS = 128
+# Both are shares of a channel's mean variance, chosen on Charades' and the synthetic validation sets.
+_TEXT_RIDGE = 0.3
+_FRAME_RIDGE = 1.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Matcher:
+    weight: Tensor  # [text width, D]
+    bias: Tensor  # [D]
+    background: Tensor  # [D], the mean of stretches taken at random
+    directions: Tensor  # [D, r]
+    damping: Tensor  # [r], the share of each direction that is removed
+
+    @classmethod
+    def fit(cls, dataset: Dataset) -> "Matcher":
+        texts, moments, others = _examples(dataset)
+        background = others.mean(0)
+        centred = torch.cat([moments, others]) - background
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            _, spread, directions = torch.svd_lowrank(centred, min(_DIRECTIONS, *centred.shape))
+        ridge = _FRAME_RIDGE * centred.square().sum() / centred.shape[1] + 1e-30
+        damping = 1 - (ridge / (spread.square() + ridge)).sqrt()
+        targets = _damped(moments - background, directions, damping)
+        inputs = texts - texts.mean(0)
+        gram = inputs.T @ inputs
+        # The second term keeps rounding from being fitted where every sentence is the same.
+        gram.diagonal().add_(_TEXT_RIDGE * gram.diagonal().mean() + 1e-8 * texts.square().sum() + 1e-30)
+        weight = torch.linalg.solve(gram, inputs.T @ targets)
+        bias = targets.mean(0) - texts.mean(0) @ weight
+        return cls(*(part.float() for part in (weight, bias, background, directions, damping)))
+
+    @classmethod
+    def load(cls, run: Run) -> "Matcher | None":
+        """None for a run that has none, such as an imported one."""
+        try:
+            return cls(**run.load(_FILE)[0]) if run.has(_FILE) else None
+        except TypeError:
+            raise InputError(f"{run.folder}: {_FILE}.safetensors is damaged") from None
+
+    def guess(self, tokens: np.ndarray) -> Tensor:
+        """[D], of unit length."""
+        return normalize(_sentence_vector(tokens).float() @ self.weight + self.bias, dim=0, eps=1e-30)
+
+    def scores(self, guess: Tensor, frames: Tensor) -> Tensor:
+        """From -1 to 1 for each of `frames` [n, D], which are single frames or means."""
+        return normalize(_damped(frames - self.background, self.directions, self.damping), eps=1e-30) @ guess
+
+
+def save_matcher(run: Run, dataset: Dataset) -> None:
+    """Fit the run's matcher to its training set, if that has windows."""
+    if any(query.windows for query in dataset.queries):
+        run.save(_FILE, vars(Matcher.fit(dataset)), {})
+
+
+def frame_vectors(frames: np.ndarray) -> Tensor:
+    """float32 [T, D]. Of layered frames, the deepest layer's first token counts."""
+    return torch.from_numpy(np.array(frames[:, -1, 0] if frames.ndim == 4 else frames, np.float32))
+
+
+def _sentence_vector(tokens: np.ndarray) -> Tensor:
+    deepest = tokens[:, -1] if tokens.ndim == 3 else tokens
+    return torch.from_numpy(deepest.sum(0, np.float64) / max(1, len(deepest)))
+
+
+def _damped(vectors: Tensor, directions: Tensor, damping: Tensor) -> Tensor:
+    return vectors - (vectors @ directions * damping) @ directions.T
+
+
+def _examples(dataset: Dataset) -> tuple[Tensor, ...]:
+    """For each query: its sentence, its moment, and a stretch as long from anywhere in its video."""
+    rng, rows = np.random.default_rng(0), []
+    labelled = [index for index, query in enumerate(dataset.queries) if query.windows]
+    for index in sorted(rng.permutation(labelled)[:_MOST_QUERIES].tolist()):
+        query, rate = dataset.queries[index], dataset.rates[index]
+        length = dataset.store.length(query.vid)
+        start, end = sorted(query.windows[rng.integers(len(query.windows))])
+        first = int(min(max(start * rate, 0), length - 1))
+        size = min(max(1, math.ceil(min(end * rate, length)) - first), dataset.store.options.max_frames)
+        means = (
+            frame_vectors(dataset.store.read(query.vid, at, at + size)).double().mean(0)
+            for at in (first, int(rng.integers(length - size + 1)))
+        )
+        rows.append((_sentence_vector(dataset.sentences[index]), *means))
+    return tuple(torch.stack(column) for column in zip(*rows, strict=True))

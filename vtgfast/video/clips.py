@@ -1,0 +1,107 @@
+"""A stretch of a video as an upright H.264 and AAC file. Encoding it anew makes the cut exact."""
+
+import contextlib
+import heapq
+import itertools
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import IO, Any
+
+import av
+import numpy as np
+
+from vtgfast.video.decoding import VideoFile, open_video
+from vtgfast.video.pictures import Painter, orientation
+
+_TIME_BASE = Fraction(1, 90_000)
+_SAMPLE_RATE = 48_000
+_BT601 = 6  # FFmpeg's number for the matrix by which it turns RGB into YUV
+
+
+def write_clip(
+    file: IO[bytes], source: str, start: float, end: float, *, longest: float = math.inf, crf: int = 18
+) -> None:
+    """An MP4 of `source` from `start` to `end`, with no side over `longest` pixels."""
+    with contextlib.ExitStack() as stack:
+        video = stack.enter_context(open_video(source))
+        out = stack.enter_context(av.open(file, "w", format="mp4"))
+        frames = video.between(start, end)
+        first = next(frames)
+        pictures = _Pictures(out, video, first[1], longest, crf)
+        tracks = [pictures.packets(itertools.chain([first], frames), start, end)]
+        if video.audio is not None:
+            listening = stack.enter_context(open_video(source))
+            stream = out.add_stream("aac", rate=_SAMPLE_RATE, layout="stereo")
+            tracks.append(_sound(stream, listening.sound_between(start, end), start, end))
+        for packet in heapq.merge(*tracks, key=lambda packet: packet.dts * packet.time_base):
+            out.mux(packet)
+
+
+class _Pictures:
+    def __init__(self, out: Any, video: VideoFile, first: av.VideoFrame, longest: float, crf: int) -> None:
+        self._painter = Painter(video.pixel_aspect)
+        self._upright = orientation(first) == (False, 1, 1) and not first.format.is_rgb
+        # Without B-frames, a frame's duration in the file is the one that it is given.
+        options = {"crf": str(crf), "preset": "veryfast", "bf": "0"}
+        self._stream = stream = out.add_stream("h264", rate=video.rate, options=options)
+        stream.height, stream.width = self._painter.fitted(first, longest)
+        stream.pix_fmt, stream.codec_context.time_base = "yuv420p", _TIME_BASE
+        given, made = video.stream.codec_context, stream.codec_context
+        made.color_primaries, made.color_trc = given.color_primaries, given.color_trc
+        made.colorspace = given.colorspace if self._upright else _BT601
+
+    def packets(
+        self, frames: Iterator[tuple[float, av.VideoFrame]], start: float, end: float
+    ) -> Iterator[Any]:
+        durations: dict[int, int] = {}
+        done = 0
+        for (_, frame), (until, _) in itertools.pairwise(itertools.chain(frames, [(end, None)])):
+            if (ticks := round((until - start) / _TIME_BASE)) > done:
+                picture = self._converted(frame)
+                picture.pts, picture.time_base, picture.pict_type = done, _TIME_BASE, 0
+                durations[done], done = ticks - done, ticks
+                yield from _lasting(self._stream.encode(picture), durations)
+        yield from _lasting(self._stream.encode(), durations)
+
+    def _converted(self, frame: Any) -> Any:
+        height, width = self._stream.height, self._stream.width
+        if self._upright:
+            return frame.reformat(width, height, "yuv420p", dst_color_range="MPEG")
+        picture = av.VideoFrame.from_ndarray(self._painter.paint(frame, height, width), "rgb24")
+        return picture.reformat(format="yuv420p", dst_colorspace="ITU601", dst_color_range="MPEG")
+
+
+def _lasting(packets: list[Any], durations: dict[int, int]) -> Iterator[Any]:
+    for packet in packets:
+        packet.duration = durations.pop(packet.pts)
+        yield packet
+
+
+def _sound(
+    stream: Any, frames: Iterator[tuple[float, av.AudioFrame]], start: float, end: float
+) -> Iterator[Any]:
+    total, done = round((end - start) * _SAMPLE_RATE), 0
+    for time, samples in _resampled(frames):
+        place = round((time - start) * _SAMPLE_RATE)
+        if done and abs(place - done) < _SAMPLE_RATE // 10:  # rounding, not a gap in the sound
+            place = done
+        samples = samples[:, max(0, done - place) : max(0, total - place)]
+        if samples.size:
+            padded = np.pad(samples, ((0, 0), (max(0, place - done), 0)))
+            frame = av.AudioFrame.from_ndarray(padded, "fltp", "stereo")
+            frame.sample_rate, frame.pts, frame.time_base = _SAMPLE_RATE, done, Fraction(1, _SAMPLE_RATE)
+            done += frame.samples
+            yield from stream.encode(frame)
+    yield from stream.encode()
+
+
+def _resampled(frames: Iterator[tuple[float, av.AudioFrame]]) -> Iterator[tuple[float, np.ndarray]]:
+    """Stereo samples [2, n]. A broadcast may change its channels or rate midway."""
+    kinds = itertools.groupby(frames, lambda item: (item[1].format.name, item[1].layout.name, item[1].rate))
+    for _, run in kinds:
+        resampler = av.AudioResampler("fltp", "stereo", _SAMPLE_RATE)
+        for time, frame in run:
+            frame.pts = None
+            if parts := [part.to_ndarray() for part in resampler.resample(frame)]:
+                yield time, np.concatenate(parts, 1)

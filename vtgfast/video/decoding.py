@@ -1,0 +1,250 @@
+"""A local video file's frames, by their timestamps.
+
+Time 0 is where the file's first stream starts, as in a player.
+"""
+
+import collections
+import contextlib
+import heapq
+import math
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import av
+
+from vtgfast.data.errors import InputError
+
+# Containers that hold their own data. Playlists and scripts, which open other files or URLs, are left out.
+_FORMATS = (
+    "asf,avi,dv,flv,gif,h264,hevc,ivf,m4v,matroska,mov,mpeg,mpegts,mpegvideo,mxf,nut,ogg,rm,yuv4mpegpipe"
+)
+_INDEXED = ("mov", "matroska")
+_EXACT_DURATION = (*_INDEXED, "flv")
+_JUMPING_CLOCK = ("mpegts", "mpeg")  # recordings that may have been joined byte by byte
+_EXACT_KEYFRAMES = (*_INDEXED, "mpegts", "flv")
+
+_CLOCK_JUMP = 10.0  # seconds
+_LONGEST_STILL = 24 * 3600.0  # a longer gap between frames is a damaged timestamp
+_HELD_BYTES = 32 << 20
+_REORDERED_FRAMES = 16
+_TICK = 1e-3  # Matroska rounds times to this
+
+
+class BrokenVideo(InputError):
+    def __init__(self, path: str, reason: str) -> None:
+        super().__init__(f"{path}: {reason}")
+        self.reason = reason
+
+
+def frame_count(duration: float, fps: float) -> int:
+    return max(1, math.ceil((duration - _TICK) * fps))
+
+
+@contextlib.contextmanager
+def open_video(path: str) -> Iterator["VideoFile"]:
+    """FFmpeg's errors inside the block become `BrokenVideo`."""
+    if not os.path.isfile(path):
+        raise BrokenVideo(path, "not a regular file" if os.path.exists(path) else "no such file")
+    limits = {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
+    try:
+        container = av.open(f"file:{path}", container_options=limits, metadata_errors="replace")
+    except av.FFmpegError as error:
+        reason = (
+            "permission denied" if isinstance(error, PermissionError) else "not a video, or a damaged one"
+        )
+        raise BrokenVideo(path, reason if os.path.getsize(path) else "the file is empty") from None
+    with container:
+        try:
+            yield VideoFile(path, container)
+        except av.FFmpegError as error:
+            raise BrokenVideo(path, f"cannot be decoded ({error.strerror})") from None
+
+
+class VideoFile:
+    """An open video, to be read through once."""
+
+    def __init__(self, path: str, container: Any) -> None:
+        self.path, self._container = path, container
+        self._format = container.format.name.partition(",")[0]
+        moving = [
+            s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic
+        ]
+        if not moving:
+            raise BrokenVideo(path, "it has no video stream")
+        best = container.streams.best("video")
+        self.stream = best if best in moving else moving[0]
+        if self.stream.codec_context is None:
+            raise BrokenVideo(path, "FFmpeg has no decoder for its video")
+        self.stream.thread_type = "AUTO"
+        sound = container.streams.best("audio")
+        self.audio = sound if sound is not None and sound.codec_context is not None else None
+        self.origin = (container.start_time or 0) / av.time_base
+        bare = container.format.flags & av.format.Flags.no_timestamps.value  # only the codec knows its rate
+        self.rate = (self.stream.codec_context.framerate if bare else self.stream.guessed_rate) or 25
+        self.pixel_aspect = float(self.stream.sample_aspect_ratio or 1)
+        self.end = 0.0  # of the last frame so far
+        self.damaged_packets = 0
+        self._decoded_packets = 0
+        self._reached = 0.0  # by any stream, on the file's own clock
+
+    def estimate_duration(self) -> float:
+        """From the header if it tells, or else by reading through the file."""
+        if self._container.duration and self._format not in _JUMPING_CLOCK:
+            included = self.origin if self._format == "matroska" else 0  # it counts from its clock's 0
+            return max(self._container.duration / av.time_base - included, 0)
+        count, last = 0, 0.0
+        for count, packet in enumerate(self._packets(self.stream), 1):
+            last = max(last, count / self.rate if packet.pts is None else self._seconds(packet))
+        return float(last + 1 / self.rate) if count else 0.0
+
+    def sample(self, fps: float, first: int = 0) -> Iterator[tuple[av.VideoFrame, int]]:
+        """The frames on screen at (i + 0.5) / fps from i = `first` on, each with how many i it serves.
+
+        Afterwards `end` is the video's duration.
+        """
+        done, shown = first, None
+        for time, frame in self._frames(lambda: (done + 0.5) / fps):  # noqa: B023 (follows `done`)
+            if (passed := math.ceil((time - _TICK) * fps - 0.5)) > done:
+                yield shown or frame, passed - done
+                done = passed
+            shown = frame
+        if shown is None:
+            raise BrokenVideo(self.path, "no frame of it can be decoded")
+        self._require_whole()
+        if (total := frame_count(self.end, fps)) > done:
+            yield shown, total - done
+
+    def between(self, start: float, end: float) -> Iterator[tuple[float, av.VideoFrame]]:
+        """The frames on screen from `start` to `end`, with their times. The first one's is `start`."""
+        self._seek(start)
+        opening, begun = None, False
+        for time, frame in self._frames(lambda: start):
+            if time <= start + _TICK:
+                opening = frame
+                continue
+            if not begun:
+                begun = True
+                yield start, opening or frame
+            if time >= end - _TICK:
+                return
+            yield time, frame
+        if not begun:
+            if opening is None:
+                raise BrokenVideo(self.path, f"no frame at {start:g} s can be decoded")
+            yield start, opening
+
+    def sound_between(self, start: float, end: float) -> Iterator[tuple[float, av.AudioFrame]]:
+        """Audio frames that cover `start` to `end`, and a little before."""
+        self._seek(start - 1)
+        time = 0.0
+        for packet in self._packets(self.audio):
+            if packet.pts is not None and self._seconds(packet) < start - 1:
+                continue
+            for frame in self._decode(self.audio, packet):
+                if frame.pts is not None:
+                    time = float(frame.pts * packet.time_base) - self.origin
+                if time >= end:
+                    return
+                yield time, frame
+                time += frame.samples / frame.sample_rate
+
+    def _seek(self, time: float) -> None:
+        """To a keyframe well before `time`, if the file has an index. `_frames` skips the rest of the way."""
+        if self._format in _INDEXED and time > 2:
+            with contextlib.suppress(av.FFmpegError):
+                self._container.seek(
+                    int((self.origin + time - 1) / self.stream.time_base), stream=self.stream
+                )
+
+    def _seconds(self, packet: Any) -> float:
+        return float(packet.pts * packet.time_base) - self.origin
+
+    def _packets(self, stream: Any) -> Iterator[Any]:
+        """One stream's packets, with jumps of the clock closed up."""
+        shift, previous, step = 0, None, 0
+        for packet in self._container.demux():
+            if not packet.size:
+                continue
+            if packet.pts is not None:
+                ticks, base = packet.pts + (packet.duration or 0), packet.time_base
+                self._reached = max(self._reached, ticks * base.numerator / base.denominator)
+            if packet.stream.index != stream.index:
+                continue
+            if self._format in _JUMPING_CLOCK and packet.dts is not None:
+                if previous is not None:
+                    if -0.5 < (packet.dts + shift - previous) * packet.time_base < _CLOCK_JUMP:
+                        step = packet.dts + shift - previous
+                    else:
+                        shift = previous + step - packet.dts
+                previous = packet.dts = packet.dts + shift
+                if packet.pts is not None:
+                    packet.pts += shift
+            yield packet
+
+    def _needed_frames(self, wanted: Callable[[], float]) -> Iterator[av.VideoFrame]:
+        """Packets wait until one is past `wanted()`. If a keyframe comes first, they are never decoded."""
+        held: list[Any] = []
+        held_bytes = 0
+        for packet in self._packets(self.stream):
+            exact = self._format in _EXACT_KEYFRAMES and packet.pts is not None
+            early = exact and self._seconds(packet) <= wanted()
+            if early and held and packet.is_keyframe and not packet.is_discard:
+                held, held_bytes = [], 0
+                self.stream.codec_context.flush_buffers()
+            held.append(packet)
+            held_bytes += packet.size + 1024  # with the objects around the data
+            if not early or held_bytes > _HELD_BYTES:
+                for waiting in held:
+                    yield from self._decode(self.stream, waiting)
+                held, held_bytes = [], 0
+        for waiting in (*held, None):
+            yield from self._decode(self.stream, waiting)
+
+    def _decode(self, stream: Any, packet: Any) -> list[Any]:
+        self._decoded_packets += 1
+        try:
+            return list(stream.codec_context.decode(packet))
+        except av.FFmpegError:
+            self.damaged_packets += self.end > 0  # a recording may well begin between keyframes
+            return []
+
+    def _frames(self, wanted: Callable[[], float]) -> Iterator[tuple[float, av.VideoFrame]]:
+        frames, base = self._needed_frames(wanted), float(self.stream.time_base)
+        for frame in _with_sorted_times(frames) if self._format == "avi" else frames:
+            time = self.end if frame.pts is None else frame.pts * base - self.origin
+            if time > max(self.end, wanted()) + _LONGEST_STILL:
+                raise BrokenVideo(self.path, f"its timestamps jump from {self.end:.0f} s to {time:.0f} s")
+            stated = 0 if frame.pts is None else frame.duration * base
+            self.end = max(self.end, time + (stated or float(1 / self.rate)))
+            yield time, frame
+
+    def _require_whole(self) -> None:
+        if self._format in _EXACT_DURATION:
+            promised = (self._container.duration or 0) / av.time_base
+        else:
+            promised = float(self.stream.frames * self.stream.time_base) if self._format == "avi" else 0
+        if max(self._reached, self.end) < promised - max(1, 0.01 * promised, 2 / self.rate):
+            raise BrokenVideo(self.path, f"it is cut short, at {self.end:.1f} s of {promised:.1f} s")
+        if self.damaged_packets > max(2, 0.01 * self._decoded_packets):
+            raise BrokenVideo(self.path, f"{self.damaged_packets:,} of its frames cannot be decoded")
+
+
+def _with_sorted_times(frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:
+    """AVI stamps frames in the order of decoding, which B-frames make differ from the order of display."""
+    waiting: collections.deque[av.VideoFrame] = collections.deque()
+    times: list[int] = []
+
+    def release(keep: int) -> Iterator[av.VideoFrame]:
+        while len(waiting) > keep:
+            frame = waiting.popleft()
+            if frame.pts is not None:
+                frame.pts = heapq.heappop(times)
+            yield frame
+
+    for frame in frames:
+        waiting.append(frame)
+        if frame.pts is not None:
+            heapq.heappush(times, frame.pts)
+        yield from release(_REORDERED_FRAMES)
+    yield from release(0)

@@ -1,0 +1,72 @@
+"""Which files a user's arguments name, and where the cache is."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from vtgfast.data.errors import InputError
+from vtgfast.data.files import PathLike
+
+_VIDEO_NAME = re.compile(
+    r"[^.].*\.(3g[2p]|asf|avi|dv|f4v|flv|m2ts|m4v|mkv|mov|mp4|mpe?g|mts|mxf|ogv|qt|ts|vob|webm|wmv|y4m)",
+    re.IGNORECASE | re.DOTALL,
+)
+_URL = re.compile(r"[A-Za-z][\w+.-]+://")
+
+
+def as_list(paths: PathLike | Iterable[PathLike]) -> list[str]:
+    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+
+
+def video_files(paths: Sequence[str]) -> list[str]:
+    """The files named, and the videos at any depth in the folders named; each file once."""
+    found: dict[str, str] = {}
+    for path in paths:
+        if os.path.isdir(path):
+            if not (files := list(_walk(path))):
+                raise InputError(f"{path}: no videos in this folder; name a file whose suffix is unusual")
+        elif os.path.isfile(path):
+            files = [path]
+        elif os.path.exists(path):
+            raise InputError(f"{path}: not a regular file; save the video to one first")
+        elif _URL.match(path):
+            raise InputError(f"{path}: only local files are opened; download the video first")
+        else:
+            raise InputError(f"{path}: no such file or folder")
+        for file in files:
+            found.setdefault(os.path.realpath(file), file)
+    return list(found.values())
+
+
+def absolute(path: str) -> str:
+    """Links keep the names that the user knows them by, unless a `..` after one would change the file."""
+    plain, real = os.path.abspath(path), os.path.realpath(path)
+    return plain if os.path.realpath(plain) == real else real
+
+
+def plain_stem(path: str) -> str:
+    """A file's stem, short and safe in another file's name on any system."""
+    return re.sub(r"\W+", "_", Path(path).stem)[:40].strip("_") or "video"
+
+
+def cache_folder() -> Path:
+    if folder := os.environ.get("VTGFAST_CACHE"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vtgfast")
+
+
+def _walk(top: str) -> Iterator[str]:
+    def refuse(error: OSError) -> None:
+        raise error
+
+    seen = set()
+    for folder, folders, files in os.walk(top, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        for name in sorted(files):
+            if _VIDEO_NAME.fullmatch(name):
+                yield os.path.join(folder, name)

@@ -1,0 +1,131 @@
+"""What an extraction has to do, and whether it fits."""
+
+import dataclasses
+import heapq
+import logging
+import math
+import os
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from vtgfast.data.errors import InputError
+from vtgfast.data.store import Encoding, Store, Video
+from vtgfast.video import writing
+from vtgfast.video.decoding import BrokenVideo, frame_count, open_video
+from vtgfast.video.encoders import Encoder
+from vtgfast.video.writing import Source
+
+log = logging.getLogger(__name__)
+
+_SPARE_BYTES = 16 << 20
+_BYTES_A_VIDEO = 12 << 10  # its record, and the last blocks of its files
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    source: Source
+    first: int  # rows before this are left from an interrupted run
+    frames: int  # still to do, by the file's header
+
+
+@dataclasses.dataclass
+class Plan:
+    """One rank's files, under the paths that the user gave."""
+
+    jobs: list[Job] = dataclasses.field(default_factory=list)
+    current: dict[str, Video] = dataclasses.field(default_factory=dict)
+    moved: dict[Source, Video] = dataclasses.field(default_factory=dict)
+    broken: dict[str, str] = dataclasses.field(default_factory=dict)
+    bytes: int = 0  # that all ranks will write
+
+
+def make_plan(
+    files: Sequence[str], store: Store | None, encoding: Encoding, rank: int, world_size: int
+) -> Plan:
+    plan, mine = Plan(), set(share_out(files, world_size)[rank])
+    twins = _Twins(store) if store else None
+    row_bytes = 2 * sum(math.prod(row) for row in writing.row_shapes(encoding).values())
+    for file in tqdm(files, "reading headers", leave=False, disable=None, delay=1):
+        into = plan if file in mine else Plan()  # the others' files count only for the disk
+        try:
+            source = Source.of(file)
+            video = writing.stored(store, store.record_path(source.path)) if store else None
+            if store and video and source.matches(video) and writing.is_whole(store, video):
+                into.current[file] = video
+            elif twins and (twin := twins.take(source)):
+                into.moved[source] = twin
+            else:
+                first = writing.resumable_rows(store, source) if store else 0
+                with open_video(file) as opened:
+                    frames = max(0, frame_count(opened.estimate_duration(), encoding.fps) - first)
+                into.jobs.append(Job(source, first, frames))
+                plan.bytes += frames * row_bytes + _BYTES_A_VIDEO
+        except BrokenVideo as error:
+            into.broken[file] = error.reason
+        except OSError as error:
+            into.broken[file] = error.strerror or str(error)
+    return plan
+
+
+def share_out(files: Sequence[str], ranks: int) -> list[list[str]]:
+    """Even shares by size. The store plays no part, since ranks look at it at different times."""
+    sizes = {file: os.path.getsize(file) if os.path.isfile(file) else 0 for file in files}
+    shares: list[list[str]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for file in sorted(files, key=lambda file: (-sizes[file], file)):
+        load, rank = loads[0]
+        shares[rank].append(file)
+        heapq.heapreplace(loads, (load + sizes[file] + 1, rank))
+    return shares
+
+
+def require_disk(folder: Path, needed: int) -> None:
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if needed + _SPARE_BYTES > (free := shutil.disk_usage(existing).free):
+        raise InputError(
+            f"{folder}: the features need {in_bytes(needed + _SPARE_BYTES)}, and the disk has "
+            f"{in_bytes(free)} free; lower --fps or --layers, or use another disk"
+        )
+
+
+def seconds_a_frame(encoder: Encoder) -> float:
+    count, side = encoder.batch_size if encoder.device.type == "cuda" else 1, encoder.framing.side
+    blank = np.zeros((count, side, side, 3), np.uint8)
+    encoder.pictures(blank)  # the first call reads the weights from disk, or loads kernels
+    began = time.perf_counter()
+    encoder.pictures(blank)
+    return (time.perf_counter() - began) / len(blank)
+
+
+def in_bytes(count: float) -> str:
+    power = min(4, int(math.log10(max(count, 1))) // 3)
+    return f"{count / 1000**power:,.{1 if power else 0}f} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+class _Twins:
+    """Finds the stored video that a file is the same as, byte for byte, after a move or a touch."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._by_size: dict[int, list[Video]] | None = None
+
+    def take(self, source: Source) -> Video | None:
+        if self._by_size is None:
+            self._by_size = defaultdict(list)
+            for path in self._store.folder.glob("videos/*.json"):
+                if video := writing.stored(self._store, path):
+                    self._by_size[video.size].append(video)
+        alike = self._by_size[source.size]
+        free = [v for v in alike if not os.path.exists(v.source) or os.path.samefile(v.source, source.path)]
+        digest = source.digest() if free else None
+        for video in sorted(free, key=lambda video: video.source != source.path):
+            if video.digest == digest and writing.is_whole(self._store, video):
+                alike.remove(video)
+                return video
+        return None

@@ -1,0 +1,121 @@
+"""Stored videos laid end to end, so that scoring all their frames is one matrix-vector product."""
+
+import dataclasses
+import json
+import logging
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vtgfast.data.store import Store, Video, key_of
+from vtgfast.video.paths import cache_folder
+
+log = logging.getLogger(__name__)
+
+PACKED_FROM = 32  # videos; with fewer, opening each one's file costs next to nothing
+_PACK_VERSION = 1
+_BLOCK_ROWS = 2048
+
+
+class Shelf:
+    """Some of a store's videos. Video i has the rows from `edges[i]` up to `edges[i + 1]`."""
+
+    def __init__(self, store: Store, videos: Mapping[str, Video]) -> None:
+        self.store, self._named = store, list(videos.items())
+        self.edges = np.cumsum([0, *(video.frames for video in videos.values())])
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def video(self, index: int) -> tuple[str, Video]:
+        """The path to show for it, and its record."""
+        return self._named[index]
+
+    def scores(self, vector: Tensor) -> np.ndarray:
+        """Every frame's product with `vector`."""
+        blocks = []
+        for _, video in self._named:
+            # Mapped anew for each block, or a long video's pages would pile up in the process.
+            for first in range(0, video.frames, _BLOCK_ROWS):
+                rows = self.store.pooled(video)[first : first + _BLOCK_ROWS]
+                blocks.append(torch.from_numpy(rows) @ vector.half())
+        return torch.cat(blocks).float().numpy()
+
+
+class _PackedShelf(Shelf):
+    """A whole store from two files in the cache: the rows, and a line for the edges and each record."""
+
+    def __init__(self, store: Store, path: Path) -> None:
+        self.store = store
+        edges, *self._lines = path.with_suffix(".jsonl").read_bytes().splitlines()
+        self.edges = np.array(json.loads(edges))
+        self._rows = torch.from_numpy(np.lib.format.open_memmap(path, mode="c"))
+        if len(self._lines) != len(self) or self._rows.shape != (self.edges[-1], store.encoding.width):
+            raise ValueError("the two files do not agree")
+
+    def video(self, index: int) -> tuple[str, Video]:
+        video = Video(*json.loads(self._lines[index]))
+        return video.source, video
+
+    def scores(self, vector: Tensor) -> np.ndarray:
+        return (self._rows @ vector.half()).float().numpy()
+
+
+def whole_store(store: Store) -> Shelf:
+    """A large store is packed into the cache, and again whenever its videos change."""
+    # A record's name follows its video's path, and an array's name the file's size and time.
+    records, arrays = (_listing(store.folder / name) for name in ("videos", "pooled"))
+    state = key_of("/".join([repr((_PACK_VERSION, store.encoding)), *records, *arrays]))
+    path = cache_folder() / "packs" / f"{key_of(os.path.realpath(store.folder))}-{state}.npy"
+    try:
+        return _PackedShelf(store, path)
+    except (OSError, ValueError, EOFError):
+        shelf = Shelf(store, {video.source: video for video in store.videos.values()})
+    if len(shelf) < PACKED_FROM:
+        return shelf
+    try:
+        _pack(shelf, path)
+        return _PackedShelf(store, path)
+    except OSError as error:
+        log.warning(
+            "searching %s file by file, as it cannot be packed into the cache: %s", store.folder, error
+        )
+        return shelf
+
+
+def _listing(folder: Path) -> list[str]:
+    return sorted(os.listdir(folder)) if folder.is_dir() else []
+
+
+def _pack(shelf: Shelf, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    store_key = path.stem.partition("-")[0]
+    for old in path.parent.glob(f"{store_key}-*"):
+        if not old.name.startswith(path.stem):
+            old.unlink(missing_ok=True)
+    videos = [shelf.video(index)[1] for index in range(len(shelf))]
+    shape = (int(shelf.edges[-1]), shelf.store.encoding.width)
+    if shutil.disk_usage(path.parent).free < 4 * shape[0] * shape[1]:
+        raise OSError("it would take over half of the free disk")
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        lines = [shelf.edges.tolist(), *map(dataclasses.astuple, videos)]
+        draft.write_text("".join(json.dumps(line) + "\n" for line in lines))
+        draft.replace(path.with_suffix(".jsonl"))
+        with open(draft, "wb") as file:
+            np.lib.format.write_array_header_1_0(
+                file, {"descr": "<f2", "fortran_order": False, "shape": shape}
+            )
+            for video in videos:
+                file.write(np.ascontiguousarray(shelf.store.pooled(video)).data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,143 @@
+"""Moments from a trained run.
+
+The model proposes windows in each of the overlapping crops that validation and `predict` use. A window's
+score is how well its frames fit the sentence, which compares across crops and videos, less a little for
+each factor by which the model prefers another window in the same crop.
+"""
+
+import functools
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from vtgfast.data.dataset import Crop, Dataset
+from vtgfast.data.errors import InputError
+from vtgfast.data.files import PathLike
+from vtgfast.data.queries import Query
+from vtgfast.training import devices
+from vtgfast.training.loaded import LoadedRun
+from vtgfast.training.matcher import Matcher, frame_vectors
+from vtgfast.training.run import Run
+from vtgfast.video.hits import Hit
+from vtgfast.video.shelves import Shelf
+
+log = logging.getLogger(__name__)
+
+_WINDOWS_A_CROP = 20
+_MODEL_WEIGHT = 0.1  # of the log of the model's preference, beside the matcher's cosine
+_ENCODER_SCALE = 0.2  # an encoder's cosines spread about this much of a matcher's
+_SAME_MOMENT = 0.5  # share of the shorter of two windows
+_EDGE_FRAMES = 0.5
+
+
+def search_shelf(
+    shelf: Shelf,
+    sentence: str,
+    max_length: float,
+    run: LoadedRun,
+    text: PathLike | None,
+    encode: Callable[[str], Tensor],
+) -> "Trained":
+    """`encode` gives the encoder's vector of a sentence, for a run that has no matcher."""
+    ids = {video.source: vid for vid, video in shelf.store.videos.items()}
+    videos = (shelf.video(index)[1] for index in range(len(shelf)))
+    queries = [Query(index, ids[video.source], sentence) for index, video in enumerate(videos)]
+    dataset = run.dataset(queries, shelf.store, text)
+    # A paper's recipe may cut long videos, but a search must see all of them.
+    dataset.lengths = np.array([dataset.store.length(query.vid) for query in queries])
+    if matcher := Matcher.load(Run(run.folder)):
+        return Trained(run, dataset, by_matcher(matcher, dataset), max_length)
+    log.info("%s has no matcher, so the encoder ranks its windows", run.folder)
+    return Trained(run, dataset, _by_encoder(encode(sentence), shelf, dataset), max_length)
+
+
+class Judge(NamedTuple):
+    """What tells how well a window fits the sentence."""
+
+    frames: Callable[[Crop], Tensor]
+    fit: Callable[[Tensor], Tensor]  # of single frames, or of their means
+    model_weight: float
+
+
+def by_matcher(matcher: Matcher, dataset: Dataset) -> Judge:
+    def frames(crop: Crop) -> Tensor:
+        return frame_vectors(dataset.store.read(dataset.queries[crop.query].vid, crop.start, crop.stop))
+
+    return Judge(
+        frames, functools.partial(matcher.scores, matcher.guess(dataset.sentences[0])), _MODEL_WEIGHT
+    )
+
+
+def _by_encoder(sentence: Tensor, shelf: Shelf, dataset: Dataset) -> Judge:
+    def frames(crop: Crop) -> Tensor:
+        video = shelf.video(crop.query)[1]
+        times = (np.arange(crop.start, crop.stop) + 0.5) / dataset.rates[crop.query]
+        rows = (times * shelf.store.encoding.fps).astype(np.int64).clip(max=video.frames - 1)
+        return frame_vectors(shelf.store.pooled(video)[rows])
+
+    return Judge(frames, lambda vectors: vectors @ sentence, _MODEL_WEIGHT * _ENCODER_SCALE)
+
+
+class Trained:
+    """`dataset` has one sentence, once for each video."""
+
+    def __init__(self, run: LoadedRun, dataset: Dataset, judge: Judge, max_length: float = math.inf) -> None:
+        self._run, self._dataset, self._judge, self._max_length = run, dataset, judge, max_length
+
+    def hits(self) -> Iterator[Hit]:
+        candidates = np.concatenate(list(self._candidates()))
+        kept: dict[int, list[Hit]] = defaultdict(list)
+        for row in np.argsort(-candidates[:, 0], kind="stable"):
+            score, video, start, end = candidates[row].tolist()
+            hit = Hit(score, int(video), start, end)
+            if not any(_same_moment(hit, other) for other in kept[hit.video]):
+                kept[hit.video].append(hit)
+                yield hit
+
+    def curve(self, video: int) -> tuple[np.ndarray, float]:
+        length, size = int(self._dataset.lengths[video]), self._run.recipe.features.max_frames
+        crops = (Crop(video, start, min(start + size, length)) for start in range(0, length, size))
+        return torch.cat(
+            [self._judge.fit(self._judge.frames(crop)) for crop in crops]
+        ).numpy(), self._dataset.rates[video]
+
+    def _candidates(self) -> Iterator[np.ndarray]:
+        """Rows of (score, video, start, end)."""
+        run, recipe = self._run, self._run.recipe
+        precision = devices.inference_precision(recipe.precision, run.device)
+        batches = self._dataset.inference_batches(recipe.batch_size, run.device)
+        for crops, batch in tqdm(batches, "searching", unit=" batches", leave=False, disable=None, delay=1):
+            with torch.no_grad(), devices.working_on(run.device), devices.autocast(precision, run.device):
+                found = run.model.decode(batch, _WINDOWS_A_CROP, recipe.nms_iou)
+            windows, scores = (part.cpu().double().numpy() for part in (found.windows, found.scores))
+            if not (np.isfinite(windows).all() and np.isfinite(scores).all()):
+                raise InputError(f"{run.folder}: the model's scores are not finite")
+            yield from map(self._scored, crops, windows, scores)
+
+    def _scored(self, crop: Crop, windows: np.ndarray, preference: np.ndarray) -> np.ndarray:
+        video, size, rate = crop.query, crop.stop - crop.start, self._dataset.rates[crop.query]
+        windows = windows.clip(0, min(size, self._dataset.durations[video] * rate - crop.start))
+        lengths = windows[:, 1] - windows[:, 0]
+        cut_off = (crop.start > 0) & (windows[:, 0] < _EDGE_FRAMES)
+        cut_off |= (crop.stop < self._dataset.lengths[video]) & (windows[:, 1] > size - _EDGE_FRAMES)
+        # Crops overlap by half, so a neighbour has the whole of whatever a short window at the edge shows.
+        real = (preference > 0) & (lengths > 0) & ~(cut_off & (lengths < size / 2))
+        real &= lengths <= self._max_length * rate
+        windows, lengths, preference = windows[real], lengths[real], preference[real] / preference.max()
+        places = np.arange(size)
+        shares = (np.minimum(windows[:, 1:], places + 1) - np.maximum(windows[:, :1], places)).clip(min=0)
+        means = torch.from_numpy(shares / lengths[:, None]).float() @ self._judge.frames(crop)
+        scores = self._judge.fit(means).numpy() + self._judge.model_weight * np.log(preference)
+        return np.column_stack([scores, np.full(len(scores), video), (windows + crop.start) / rate])
+
+
+def _same_moment(one: Hit, other: Hit) -> bool:
+    overlap = min(one.end, other.end) - max(one.start, other.start)
+    return overlap > _SAME_MOMENT * min(one.end - one.start, other.end - other.start)
