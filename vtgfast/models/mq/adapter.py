@@ -1,13 +1,14 @@
 """The recurrent adapter: one set of weights that reads an encoder's layers, from the deepest up."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from vtgfast.models.mq.options import MQOptions
 from vtgfast.models.mq.temporal import TemporalLayer, position_codes
+from vtgfast.ops.normed_linear import normed_linear
 
 # Is shown the features at a position ("image", "clip" or "moment") with their mask, and gives what goes on.
 Tap = Callable[[str, Tensor, Tensor], Tensor]
@@ -44,11 +45,14 @@ class Adapter(torch.nn.Module):
                 self.map_video(video[:, :, layer], mask),
                 self.query_map(text[:, :, layer].float()),
             )
-            class_tokens.append(tokens[:, :, 0])
+            # One copy, since each view of `tokens` would send back a whole tensor of gradients.
+            first = tokens[:, :, 0].contiguous()
+            class_tokens.append(first)
             sentences.append(words)
             if layer == 0:
-                tokens = tap("image", tokens, mask)
-            x = tokens[:, :, 0] + self.scale[layer].tanh() * self._pool(tokens, words, word_mask).float()
+                tapped = tap("image", tokens, mask)
+                first, tokens = first if tapped is tokens else tapped[:, :, 0], tapped
+            x = first + self.scale[layer].tanh() * self._pool(tokens, words, word_mask).float()
             if layer == 0:
                 x = tap("clip", x, mask)
             if state is not None and self.gate is not None:
@@ -59,12 +63,24 @@ class Adapter(torch.nn.Module):
 
     def map_video(self, tokens: Tensor, mask: Tensor) -> Tensor:
         """One layer's tokens, [B, T, tokens, C], at the model's width."""
+        if self.token_pool is None or not tokens.is_cpu:  # the op has no GPU kernel
+            return self.map_video_unfused(tokens, mask)
+        hidden = self._fused(0, tokens, extra=time_features(mask) if self.time_features else None, mask=mask)
+        return self._fused(4, hidden, relu=True, mask=mask)
+
+    def map_video_unfused(self, tokens: Tensor, mask: Tensor) -> Tensor:
         tokens = tokens.float()
         if self.time_features:
-            ends = mask.cumsum(1)
-            times = torch.stack([ends - 1, ends], 2) / mask.sum(1)[:, None, None]
-            tokens = torch.cat([tokens, times[:, :, None].expand(-1, -1, tokens.shape[2], -1)], 3)
+            tokens = torch.cat(
+                [tokens, time_features(mask)[:, :, None].expand(-1, -1, tokens.shape[2], -1)], 3
+            )
         return self.video_map(tokens)
+
+    def _fused(self, first: int, x: Tensor, **options: Any) -> Tensor:
+        """The video map's LayerNorm at `first`, with the dropout and linear layer after it."""
+        norm, dropout, linear = (cast(Any, self.video_map[first + i]) for i in range(3))
+        rate = dropout.p if self.training else 0.0
+        return normed_linear(x, norm.weight, norm.bias, linear.weight, linear.bias, dropout=rate, **options)
 
     def _pool(self, tokens: Tensor, words: Tensor, word_mask: Tensor) -> Tensor:
         """The channel-wise maximum, over the words, of a word plus what it attends to in the frame."""
@@ -85,6 +101,12 @@ class _TokenPool(torch.nn.Module):
         # The key's weight goes on the few words, not the many tokens. Its bias cancels in the softmax.
         probes = self.query(words) * words.shape[2] ** -0.5 @ self.key.weight
         return torch.einsum("bld,btpd->btlp", probes, tokens).softmax(3) @ tokens
+
+
+def time_features(mask: Tensor) -> Tensor:
+    """Each frame's start and end, as shares of its own video, [B, T, 2]."""
+    ends = mask.cumsum(1)
+    return torch.stack([ends - 1, ends], 2) / mask.sum(1)[:, None, None]
 
 
 def _map(size: int, width: int, dropout: float) -> torch.nn.Sequential:

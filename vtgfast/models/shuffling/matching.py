@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -17,11 +18,29 @@ class Matching(torch.nn.Module):
         super().__init__()
         self.hidden, self.output = torch.nn.Linear(2 * width, 2 * width), torch.nn.Linear(2 * width, 1)
 
-    def forward(self, frames: Tensor, sentence: Tensor) -> Tensor:
-        """Shapes: frames [B, T, D]; sentence [B, D]; the logits [B, T], in float32."""
-        hidden = joined_linear(self.hidden, frames, sentence).relu_()
-        with torch.autocast(frames.device.type, enabled=False):
-            return self.output(hidden.to(self.output.weight.dtype))[:, :, 0]
+    def forward(self, frames: Tensor, sentence: Tensor, lengths: Tensor | None) -> Tensor:
+        """Float32 logits [B, T], which mean nothing past `lengths`. Shapes: frames [B, T, D]; sentence [B, D]."""
+        B, T, _ = frames.shape
+        # A CPU pays for every row, so it skips the padding. A GPU would only gain launches.
+        rows = (
+            None
+            if lengths is None or not frames.is_cpu
+            else np.flatnonzero(np.arange(T) < lengths.numpy()[:, None])
+        )
+        if rows is None or len(rows) == B * T:
+            return self._logits(joined_linear(self.hidden, frames, sentence))
+        real = torch.from_numpy(rows)
+        for_frames, for_sentence = self.hidden.weight.chunk(2, 1)
+        hidden = F.linear(sentence, for_sentence, self.hidden.bias).index_select(0, real // T)
+        hidden.addmm_(
+            frames.flatten(0, 1).index_select(0, real).to(hidden.dtype), for_frames.T.to(hidden.dtype)
+        )
+        logits = self._logits(hidden)
+        return logits.new_zeros(B * T).index_copy_(0, real, logits).view(B, T)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        with torch.autocast(hidden.device.type, enabled=False):
+            return self.output(hidden.relu_().to(self.output.weight.dtype)).squeeze(-1)
 
 
 def intra_loss(logits: Tensor, inside: Tensor, valid: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class Shuffling(Model):
             shares.append(options.grounding)
         joined = _join(videos)
         encoding = self.backbone.encode(joined)
-        logits = None if self.matching is None else self.matching(encoding.frames, encoding.sentence)
+        logits = self._match(encoding, joined)
 
         losses: dict[str, Tensor] = {}
         parts = self._gated(encoding, logits).chunk(len(videos))
@@ -74,9 +74,16 @@ class Shuffling(Model):
 
     def decode(self, batch: Batch, count: int, nms_iou: float) -> Moments:
         encoding = self.backbone.encode(batch)
-        if self.matching is not None and self.options.gate != "none":
-            encoding = self._gated(encoding, self.matching(encoding.frames, encoding.sentence))
+        if self.options.gate != "none":
+            encoding = self._gated(encoding, self._match(encoding, batch))
         return self.backbone.locate(encoding, batch, count, nms_iou)
+
+    def _match(self, encoding: Encoding, batch: Batch) -> Tensor | None:
+        if self.matching is None:
+            return None
+        return self.matching(
+            encoding.frames, encoding.sentence, None if self.released else batch.frame_lengths
+        )
 
     def _gated(self, encoding: Encoding, logits: Tensor | None) -> Encoding:
         if logits is None or self.options.gate == "none":
