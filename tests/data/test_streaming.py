@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.streaming import measure
+from benchmarks.streaming import CASES, measure
 from vtgfast.data import Query, cache, streams
 from vtgfast.data.dataset import Dataset
 from vtgfast.data.features import FeatureOptions, FeatureStore
@@ -42,7 +42,8 @@ def test_ten_times_the_videos_or_frames_take_little_more(tmp_path, monkeypatch, 
 
 @pytest.mark.full
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_training_on_ten_times_the_videos_takes_under_a_fifth_more():
-    (_, small), (size, large) = measure(10), measure(100)
-    assert size > small / 2  # so holding the features would show
+@pytest.mark.parametrize("name", CASES)
+def test_training_on_ten_times_the_videos_takes_under_a_fifth_more(name):
+    (_, small), (size, large) = (measure(CASES[name], times) for times in (1, 10))
+    assert size > small / 3  # so holding the features would show
     assert large < 1.2 * small

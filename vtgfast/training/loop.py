@@ -25,6 +25,7 @@ from vtgfast.training.baselines import blind_baselines, random_baselines
 from vtgfast.training.domains import domains_to_train, mean_scores
 from vtgfast.training.feature_kind import FeatureKind
 from vtgfast.training.inference import infer
+from vtgfast.training.matcher import save_matcher
 from vtgfast.training.preparation import (
     Data,
     build_trainer,
@@ -132,6 +133,7 @@ def _fit(recipe: Recipe, sources: Sources | None, place: _Place, device: torch.d
             history = notes["history"]
         manifest = _manifest(sources, data, trainer)
         run.save_signatures(data.train.store.signatures, data.text)
+        save_matcher(run, data.train)
         run.describe(recipe, data.text, manifest)
         _announce(run, sources, data, manifest)
         saved = time.monotonic()
