@@ -23,6 +23,7 @@ from .tiles import Tile, gpu, tile
 
 _WIDEST = 256  # channels of output a program; wider outputs are shared among programs
 _ROWS = 16
+_STRIP = tl.constexpr(16)  # divides every padded width
 
 
 @triton.jit
@@ -212,8 +213,12 @@ def soft_assign_codes_backward(
         pull += tl.sum(d_closeness.to(tl.float32), 1)
         total = blocks.dot(weight, _columns_of(upstream, upstreams, first, columns, D), total)
         total = blocks.dot(d_closeness, _columns_of(frame, frames, first, columns, D), total)
-    total -= pull[:, None] * whole(codes, origin, columns, BM, D).to(tl.float32)
     blocks.add_to(d_codes, rows, rows < K, columns, D, total)
+    # The lengths' share goes apart and in strips: beside `total`, a whole tile of codes would spill.
+    for strip in range(0, BD, _STRIP):
+        some = tl.min(columns) + strip + tl.arange(0, _STRIP)
+        share = -pull[:, None] * whole(codes, origin, some, BM, D).to(tl.float32)
+        blocks.add_to(d_codes, rows, rows < K, some, D, share)
 
 
 def _tile(kernel: str, z: Tensor) -> tuple[Tile, int]:

@@ -51,14 +51,14 @@ TILES = {
     "word_gate_frames_backward": Choices(
         Tile(128, 128, 64, 8, 3), Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 2)
     ),
-    "codes_project": Choices(Tile(16, 256, 64, 4, 3), Tile(16, 128, 64, 4, 3), Tile(16, 128, 32, 4, 2)),
+    "codes_project": Choices(Tile(16, 256, 64, 8, 3), Tile(16, 128, 64, 4, 3), Tile(16, 128, 32, 4, 2)),
     "codes_backward": Choices(Tile(32, 32, 128, 4, 3), Tile(32, 32, 128, 4, 3), Tile(32, 32, 64, 4, 2)),
     "codebook_assign_search": Choices(
         Tile(128, 64, 256, 8, 2), Tile(64, 32, 256, 4, 2), Tile(64, 64, 32, 4, 3)
     ),
-    "soft_assign_mix": Choices(Tile(64, 64, 256, 4, 2), Tile(32, 32, 256, 4, 2), Tile(32, 32, 32, 8, 2)),
+    "soft_assign_mix": Choices(Tile(128, 64, 256, 8, 2), Tile(32, 32, 256, 4, 2), Tile(32, 32, 32, 8, 2)),
     "soft_assign_frames_backward": Choices(
-        Tile(64, 64, 256, 4, 2), Tile(32, 32, 256, 4, 2), Tile(32, 32, 32, 8, 1)
+        Tile(128, 32, 256, 8, 2), Tile(32, 32, 256, 4, 2), Tile(32, 32, 32, 8, 1)
     ),
     "soft_assign_codes_backward": Choices(
         Tile(128, 32, 256, 8, 3), Tile(32, 32, 256, 4, 2), Tile(32, 16, 32, 8, 1)

@@ -38,13 +38,6 @@ WITH_PRODUCTS = {
     "conv_pyramid_products_backward",
 }
 NEED_WGMMA = {"word_gate_project", "codebook_assign_search", "soft_assign_mix", "soft_assign_codes_backward"}
-# Known spills, in bytes a thread, of the half types on sm_90. They must not grow.
-HOPPER_SPILLS = {
-    "codes_project": 8,
-    "soft_assign_mix": 16,
-    "soft_assign_frames_backward": 256,
-    "soft_assign_codes_backward": 64,
-}
 
 
 def compiled(architecture, dtype, op):
@@ -77,7 +70,7 @@ def compiled(architecture, dtype, op):
 def test_the_papers_shapes_fit_and_use_tensor_cores(architecture, dtype, op):
     for kernel in compiled(architecture, dtype, op):
         hopper = architecture == 90 and dtype != "float32"
-        assert kernel["stack"] <= hopper * HOPPER_SPILLS.get(kernel["name"], 0), f"spills: {kernel}"
+        assert kernel["stack"] == 0, f"spills: {kernel}"
         assert bool(kernel["tensor_cores"]) == (kernel["name"] in WITH_PRODUCTS), kernel
         if hopper and kernel["name"] in NEED_WGMMA:
             assert kernel["tensor_cores"] == "wgmma", kernel
