@@ -26,9 +26,9 @@ def normed_linear(
 ) -> Tensor:
     """`linear(dropout(layer_norm(x)))` on every token, keeping nothing for the backward pass but `x`.
 
-    `x` may be of any float dtype, and with `relu` goes through a ReLU first. `extra` is appended to each token
-    of its frame, and gets no gradient. `keep` has a bit for each channel, lowest first, that is set if it
-    survives the `dropout`; by default the bits are drawn.
+    `x` may be of any float dtype, and with `relu` goes through a ReLU first. `extra` is appended to each
+    token of its frame, and gets no gradient. `keep` has a bit for each channel, lowest first, that is set if
+    it survives the `dropout`; by default the bits are drawn.
 
     Shapes: x [B, T, P, C]; extra [B, T, E]; norm_weight and norm_bias [C + E]; weight [D, C + E]; bias [D];
     keep [B, T, P, ceil((C + E) / 8)], uint8; mask [B, T]; the result [B, T, P, D], in the weights' dtype.
@@ -66,7 +66,7 @@ def draw_keep(shape: tuple[int, ...], dropout: float, device: torch.device) -> t
         words = torch.randint(-(2**63), 2**63 - 1, ((count + 7) // 8,), device=device)
         return words.view(torch.uint8)[:count].view(shape)
 
-    # From the lowest digit up: a fair bit halves the chance of a set bit under AND, and of a clear one under OR.
+    # From the lowest digit up: AND with a fair bit halves the chance of a 1, and OR that of a 0.
     lowest = (kept & -kept).bit_length()
     bits = fair()
     for digit in range(lowest, _RATE_DIGITS):
@@ -84,8 +84,8 @@ _FUSED = FusedOp("normed_linear", _reference, "bool relu, float dropout")
 
 
 @public_op(
-    "normed_linear(Tensor x, Tensor norm_weight, Tensor norm_bias, Tensor weight, Tensor? bias, Tensor? extra, "
-    "Tensor? keep, Tensor? mask, bool relu, float dropout, str? backend) -> Tensor"
+    "normed_linear(Tensor x, Tensor norm_weight, Tensor norm_bias, Tensor weight, Tensor? bias, "
+    "Tensor? extra, Tensor? keep, Tensor? mask, bool relu, float dropout, str? backend) -> Tensor"
 )
 def _normed_linear(*arguments: Any) -> Tensor:
     x, norm_weight, norm_bias, weight, *others, relu, dropout, backend = arguments
