@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+THREADS ?= 2
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
@@ -29,7 +30,8 @@ format: $(VENV)/.dev
 	$(BIN)/clang-format -i $(NATIVE)
 
 bench: $(VENV)/.dev build
-	$(BIN)/python -m pytest -q benchmarks
+	$(PIP) --no-build-isolation --editable ".[dev,bench]"
+	OMP_NUM_THREADS=$(THREADS) OMP_PROC_BIND=true $(BIN)/python -m pytest -q benchmarks/test_*.py --plot docs/speed.svg
 
 # Offline, with the PyTorch that $(PYTHON) already has.
 gpu-check:

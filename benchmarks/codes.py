@@ -3,25 +3,31 @@
 import torch
 from torch import Tensor
 
-from benchmarks.contest import half_full_or_more
+from benchmarks.lengths import as_mask, charades_lengths
 
-# B, T, D, K, and whether the lengths differ
+# B, T (None for Charades' lengths), D and K
 SHAPES = {
-    "paper": (64, 75, 256, 1024, False),
-    "charades": (16, 40, 256, 1024, True),
-    "narrow": (32, 40, 128, 256, True),
-    "single": (1, 75, 256, 1024, False),
+    "paper": (64, 75, 256, 1024),
+    "charades": (32, None, 256, 1024),
+    "single": (1, 75, 256, 1024),
+    "tenfold-T": (16, 750, 256, 1024),
+    "tenfold-K": (16, 75, 256, 10240),
 }
 
 
 def inputs_of(shape: str) -> tuple[list[Tensor], Tensor | None, int]:
     """z, codebook, weight and bias; the mask; and the number of real frames."""
-    B, T, D, K, ragged = SHAPES[shape]
-    leaves = torch.randn(B, T, D), torch.randn(K, D), torch.randn(D, D) / D**0.5, torch.randn(D) / D**0.5
-    mask = half_full_or_more(B, T) if ragged else None
-    return [x.requires_grad_() for x in leaves], mask, B * T if mask is None else int(mask.sum())
+    B, T, D, K = SHAPES[shape]
+    real = as_mask(charades_lengths(B)[0] if T is None else torch.full((B,), T))
+    leaves = (
+        torch.randn(*real.shape, D),
+        torch.randn(K, D),
+        torch.randn(D, D) / D**0.5,
+        torch.randn(D) / D**0.5,
+    )
+    return [x.requires_grad_() for x in leaves], None if T else real, int(real.sum())
 
 
-def describe(shape: str, backward: bool) -> str:
-    B, T, D, K, ragged = SHAPES[shape]
-    return f"B {B}, T {T}, D {D}, K {K}{', ragged' * ragged}{', with backward' * backward}"
+def describe(shape: str) -> str:
+    B, T, _, K = SHAPES[shape]
+    return f"B {B}, {f'T {T}' if T else 'Charades'}, K {K}"

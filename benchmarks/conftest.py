@@ -1,26 +1,41 @@
-"""`pytest benchmarks` times the CPU kernels beside PyTorch, on synthetic inputs, and ends with a table."""
+"""`pytest benchmarks` times the CPU kernels and whole steps beside their rivals, and ends with a table."""
+
+from pathlib import Path
 
 import pytest
 import torch
 
 import vtgfast
-from benchmarks.contest import Result, check_agreement, multiply_add_peak, race
-from vtgfast.ops.cpu import instruction_set
+from benchmarks import report
+from benchmarks.ceilings import memory_bandwidth, multiply_add_peak
+from benchmarks.contest import Result, check_agreement, race
+from benchmarks.memory import peak_megabytes
 
 RESULTS = pytest.StashKey[list[Result]]()
 NOTES = pytest.StashKey[list[str]]()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--plot", type=Path, metavar="FILE", help="draw the headline ratios")
+
+
 @pytest.fixture
 def contest(benchmark, request):
-    """`contest(name, ours, rivals, operations)`: check, then time."""
+    """`contest(job, ours, rivals)`: check, then time. Those `shown` do another job, and are only timed."""
 
-    def run(name, ours, rivals, operations=None):
-        check_agreement(ours, rivals)
+    def run(job, ours, rivals, shown=None, checked=False):
+        if not checked:
+            check_agreement(ours, rivals)
         if benchmark.disabled:
+            for call in (ours, *rivals.values(), *(shown or {}).values()):
+                call()
             return
-        result = Result(name, *race(benchmark, ours, rivals), operations, multiply_add_peak())
-        benchmark.extra_info.update(rival_seconds=result.rivals, ratio=result.ratio)
+        seconds, times = race(benchmark, ours, rivals, shown or {})
+        others = {name: times.pop(name) for name in shown or {}}
+        result = Result(job, seconds, times, others, multiply_add_peak(), {})
+        rival = report.pytorch_rival(result)
+        result.megabytes.update(peak_megabytes({"ours": ours, rival: rivals[rival]}))
+        benchmark.extra_info.update(rival_seconds=times | others, megabytes=result.megabytes)
         request.config.stash.setdefault(RESULTS, []).append(result)
 
     torch.manual_seed(0)
@@ -39,23 +54,8 @@ def note(request):
 def pytest_terminal_summary(terminalreporter, config):
     results, notes = config.stash.get(RESULTS, []), config.stash.get(NOTES, [])
     if results or notes:
-        terminalreporter.section("vtgfast against the fastest PyTorch form")
-    for line in [*(_table(results) if results else []), *notes]:
+        terminalreporter.section("vtgfast against its rivals")
+    for line in [*(report.table(results, memory_bandwidth()) if results else []), *notes]:
         terminalreporter.line(line)
-
-
-def _table(results):
-    # A peak measured in a busy moment would flatter every share, so take the highest of the whole run.
-    peak = max(result.peak for result in results)
-    rows = [("float32", "vtgfast ms", "rival ms", "ratio", "of peak", "fastest rival")]
-    for result in results:
-        share = f"{result.operations / result.seconds / peak:.0%}" if result.operations else ""
-        times = (f"{1e3 * seconds:.3f}" for seconds in (result.seconds, result.rivals[result.best_rival]))
-        rows.append((result.name, *times, f"{result.ratio:.2f}x", share, result.best_rival))
-    width = max(len(row[0]) for row in rows)
-    yield (
-        f"threads: {torch.get_num_threads()}; vtgfast on {instruction_set()}; torch {torch.__version__} on "
-        f"{torch.backends.cpu.get_cpu_capability()}; multiply-add peak {peak / 1e9:.0f} GFLOP/s"
-    )
-    for name, *figures, rival in rows:
-        yield f"{name:<{width}}{''.join(f'{figure:>12}' for figure in figures)}  {rival}"
+    if results and config.getoption("plot"):
+        report.draw(results, config.getoption("plot"))

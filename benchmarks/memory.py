@@ -3,15 +3,31 @@
 That includes the output and the gradients. Linux only.
 """
 
+import ctypes
+import platform
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 import vtgfast
+
+
+def peak_megabytes(calls: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """What each call adds to this process's resident memory at its peak. Empty without Linux and glibc."""
+    if platform.libc_ver()[0] != "glibc":
+        return {}
+    found = {}
+    for name, call in calls.items():
+        ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be used again unseen
+        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
+        before = _megabytes("VmRSS")
+        call()
+        found[name] = _megabytes("VmHWM") - before
+    return found
 
 
 def added_megabytes(op: str) -> float:

@@ -1,70 +1,53 @@
-"""The rivals are all eager: torch.compile does not trace `torch.nn.LSTM`, which is oneDNN already."""
+"""No rival is compiled: torch.compile does not trace an LSTM, which is oneDNN already."""
+
+from functools import partial
 
 import pytest
 import torch
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import vtgfast
-from benchmarks.contest import as_call
+from benchmarks import outside, plain
+from benchmarks.contest import Job, as_call
+from benchmarks.lengths import charades_lengths
 
+D, H = 512, 256
+# B, and the shortest and longest T; None for Charades' lengths
 SHAPES = {
-    "paper": (32, 32, 128, 512, 256),
-    "unpadded": (32, 128, 128, 512, 256),
-    "charades": (32, 20, 40, 512, 256),
-    "narrow": (32, 20, 40, 128, 64),
-    "query": (32, 4, 10, 300, 256),
-    "pair": (2, 96, 128, 512, 256),
-    "single": (1, 30, 30, 512, 256),
-    "single-narrow": (1, 30, 30, 128, 64),
+    "paper": (32, 32, 128),
+    "paper-pair": (2, 96, 128),
+    "charades": (32, None, None),
+    "single": (1, 30, 30),
+    "tenfold-T": (8, 320, 1280),
 }
-
-
-def packed(lstm, x, lengths):
-    output, _ = lstm(pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))
-    return pad_packed_sequence(output, batch_first=True)[0]
-
-
-def two_one_way(ahead, back, x, lengths):
-    """Reversing each sample's real frames keeps the padding at the end, where it harms nothing."""
-    batch, frames, _ = x.shape
-    time = torch.arange(frames)
-    real = time < lengths[:, None]
-    mirror = (
-        torch.where(real, lengths[:, None] - 1 - time, time) + frames * torch.arange(batch)[:, None]
-    ).view(-1)
-
-    def mirrored(rows):
-        return rows.flatten(0, 1).index_select(0, mirror).view(batch, frames, -1)
-
-    return torch.cat([ahead(x)[0], mirrored(back(mirrored(x))[0])], -1) * real[..., None]
 
 
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_bilstm(contest, shape, backward):
-    B, shortest, T, D, H = SHAPES[shape]
-    ours = vtgfast.nn.BiLSTM(D, H)
-    both = torch.nn.LSTM(D, H, batch_first=True, bidirectional=True)
-    ahead, back = (torch.nn.LSTM(D, H, batch_first=True) for _ in range(2))
-    both.load_state_dict(ours.state_dict())
-    ahead.load_state_dict({key: ours.state_dict()[key] for key in ahead.state_dict()})
-    back.load_state_dict({key: ours.state_dict()[f"{key}_reverse"] for key in back.state_dict()})
+    B, shortest, T = SHAPES[shape]
+    if T is None:
+        name, lengths = f"B {B}, Charades", charades_lengths(B)[0]
+    else:
+        name = f"B {B}, T {shortest}" + f" to {T}" * (shortest < T)
+        lengths = torch.linspace(shortest, T, B).round().long()[torch.randperm(B)]
+    ours, lstm = vtgfast.nn.BiLSTM(D, H), torch.nn.LSTM(D, H, batch_first=True, bidirectional=True)
+    lstm.load_state_dict(ours.state_dict())
+    x = torch.randn(B, int(lengths.max()), D, requires_grad=True)
+    upstream = torch.randn(*x.shape[:2], 2 * H) if backward else None
 
-    x = torch.randn(B, T, D, requires_grad=True)
-    lengths = torch.linspace(shortest, T, B).round().long()[torch.randperm(B)]
-    upstream = torch.randn(B, T, 2 * H) if backward else None
-
-    def call(function, *modules):
-        leaves = [x, *(weight for module in modules for weight in module.parameters())]
-        return as_call(function, leaves, upstream)
+    def call(function, module):
+        return as_call(partial(function, x, lengths), [x, *module.parameters()], upstream)
 
     rivals = {
-        "packed": call(lambda: packed(both, x, lengths), both),
-        "two padded one-way LSTMs": call(lambda: two_one_way(ahead, back, x, lengths), ahead, back),
+        "packed": call(partial(plain.packed_lstm, lstm), lstm),
+        "two one-way LSTMs": call(partial(plain.two_one_way_lstms, list(lstm.parameters())), lstm),
     }
-    if shortest == T:
-        rivals["one bidirectional LSTM"] = call(lambda: both(x)[0], both)
-    span = T if shortest == T else f"{shortest} to {T}"
-    name = f"BiLSTM B {B}, T {span}, {D} in, {H} hidden{', with backward' * backward}"
+    if lengths.min() == lengths.max():
+        rivals["`nn.LSTM`"] = call(lambda x, _: lstm(x)[0], lstm)
+    if not backward:
+        rivals["ONNX Runtime"] = outside.onnx_runtime(
+            partial(plain.packed_lstm, lstm), x, lengths, modules=[lstm]
+        )
     operations = 2 * 8 * H * (D + H) * int(lengths.sum()) * (3 if backward else 1)
-    contest(name, call(lambda: ours(x, lengths)[0], ours), rivals, operations)
+    job = Job("`BiLSTM`", name, backward, operations, headline="BiLSTM" * (shape == "paper"))
+    contest(job, call(lambda *given: ours(*given)[0], ours), rivals)

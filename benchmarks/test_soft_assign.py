@@ -5,51 +5,46 @@ from functools import partial
 
 import pytest
 import torch
-from torch.nn import functional as F
 
 import vtgfast
+from benchmarks import outside, plain
 from benchmarks.codes import SHAPES, describe, inputs_of
-from benchmarks.contest import as_call, compiled
+from benchmarks.contest import Job, as_call, compiled
 from benchmarks.memory import added_megabytes
 
 
-def by_softmax(frames, codes, temperature):
-    logits = torch.addmm(codes.square().sum(1) / -temperature, frames, codes.T, alpha=2 / temperature)
-    return logits.softmax(1) @ codes
-
-
-def by_attention(frames, codes, temperature):
-    offsets, keys = codes.square().sum(1)[None] / -temperature, codes[None, None]
-    return F.scaled_dot_product_attention(frames[None, None], keys, keys, offsets, scale=2 / temperature)
-
-
-def plain_assign(mix, z, codebook, weight, bias, temperature, mask):
-    mixed = mix(z.flatten(0, 1), F.linear(codebook, weight, bias), temperature).view(z.shape)
-    return mixed if mask is None else mixed * mask[..., None]
-
-
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
-@pytest.mark.parametrize("spread", [False, True], ids=["peaked", "spread"])
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    ("shape", "spread"),
+    [pytest.param("paper", False, id="paper-peaked"), *(pytest.param(s, True, id=s) for s in SHAPES)],
+)
 def test_soft_assign(contest, shape, spread, backward):
     leaves, mask, frames = inputs_of(shape)
     K, D = leaves[1].shape
-    temperature = 2 * D**0.5 if spread else 1.0
+    options = {"temperature": 2 * D**0.5 if spread else 1.0, "mask": mask}
     upstream = torch.randn_like(leaves[0]) if backward else None
 
     def call(assign, *first):
-        return as_call(partial(assign, *first, *leaves, temperature=temperature, mask=mask), leaves, upstream)
+        return as_call(partial(assign, *first, *leaves, **options), leaves, upstream)
 
     rivals = {
-        "softmax": call(plain_assign, by_softmax),
-        "SDPA": call(plain_assign, by_attention),
-        "softmax, compiled": call(compiled(plain_assign), by_softmax),
+        "softmax": call(plain.soft_assign, plain.by_softmax),
+        "softmax, compiled": call(compiled(plain.soft_assign), plain.by_softmax),
+        "SDPA": call(plain.soft_assign, plain.by_attention),
+        "oneDNN": call(plain.soft_assign, partial(plain.by_softmax, linear=plain.by_onednn)),
     }
+    if not backward:
+        constants = [x.detach() for x in leaves[1:]]
+        rivals["ONNX Runtime"] = outside.onnx_runtime(
+            lambda z: plain.soft_assign(plain.by_softmax, z, *constants, **options), leaves[0]
+        )
     # The kernel also computes the distances again in a spread backward pass, which is not counted.
     products = (6 if backward else 2) if spread else 1
     operations = 2 * K * D * (products * frames + (3 if backward else 1) * D)
-    name = f"soft_assign {describe(shape, backward)}, temperature {temperature:.0f}"
-    contest(name, call(vtgfast.soft_assign), rivals, operations)
+    heat = f"temperature {options['temperature']:.0f}"
+    headline = f"soft_assign, {heat}" * (shape == "paper")
+    job = Job("`soft_assign`", f"{describe(shape)}, {heat}", backward, operations, headline=headline)
+    contest(job, call(vtgfast.soft_assign), rivals)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import vtgfast
-from benchmarks.contest import compiled
+from benchmarks.contest import Job, compiled
 
 
 def running_maximum(start, end):
@@ -20,7 +20,7 @@ def all_pairs(start, end, penalty):
     return pair // start.shape[1], pair % start.shape[1], score
 
 
-@pytest.mark.parametrize(("B", "T"), [(32, 7200), (32, 240), (32, 30), (1, 30)])
+@pytest.mark.parametrize(("B", "T"), [(32, 7200), (32, 240), (1, 30)])
 def test_span_argmax(contest, B, T):
     start, end = torch.randn(2, B, T).log_softmax(-1)
     rivals = {
@@ -31,4 +31,6 @@ def test_span_argmax(contest, B, T):
         penalty = torch.full((T, T), -torch.inf).tril()
         rivals["all pairs"] = partial(all_pairs, start, end, penalty)
         rivals["all pairs, compiled"] = partial(compiled(all_pairs), start, end, penalty)
-    contest(f"span_argmax B {B}, T {T}", partial(vtgfast.span_argmax, start, end), rivals)
+    headline = f"span_argmax, T {T}" * (T >= 240)
+    job = Job("`span_argmax`", f"B {B}, T {T}", bytes_read=2 * start.nbytes, headline=headline)
+    contest(job, partial(vtgfast.span_argmax, start, end), rivals)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import vtgfast
-from benchmarks.contest import compiled
+from benchmarks.contest import Job, compiled
 
 K = 10
 
@@ -47,5 +47,5 @@ def test_span_topk(contest, B, T, iou):
             "greedy loop": partial(greedy, pick_and_suppress, *inputs, iou),
             "greedy loop, compiled": partial(greedy, compiled(pick_and_suppress), *inputs, iou),
         }
-    name = f"span_topk B {B}, T {T}, k {K}" + (f", NMS {iou}" if iou else "")
-    contest(name, partial(vtgfast.span_topk, start, end, K, nms_iou=iou), rivals)
+    name = f"B {B}, T {T}, k {K}" + (f", NMS {iou}" if iou else "")
+    contest(Job("`span_topk`", name), partial(vtgfast.span_topk, start, end, K, nms_iou=iou), rivals)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import vtgfast
-from benchmarks.contest import compiled
+from benchmarks.contest import Job, compiled
 
 IOU = 0.7
 
@@ -48,7 +48,7 @@ def until_settled(tabulate, windows, scores):
 
 
 @pytest.mark.parametrize("method", ["hard", "linear"])
-@pytest.mark.parametrize(("B", "M"), [(64, 139), (1, 139), (4, 1390)])
+@pytest.mark.parametrize(("B", "M"), [(64, 139), (1, 139)])
 def test_temporal_nms(contest, B, M, method):
     starts, lengths, scores = torch.rand(3, B, M)
     windows = torch.stack([starts, starts + 0.02 + 0.2 * lengths], -1) * M
@@ -62,4 +62,4 @@ def test_temporal_nms(contest, B, M, method):
         rivals["matrix rounds"] = partial(until_settled, factors, windows, scores)
         rivals["matrix rounds, compiled"] = partial(until_settled, compiled(factors), windows, scores)
     ours = partial(vtgfast.temporal_nms, windows, scores, iou=IOU, method=method)
-    contest(f"temporal_nms B {B}, M {M}, {method}", ours, rivals)
+    contest(Job("`temporal_nms`", f"B {B}, M {M}, {method}"), ours, rivals)

@@ -3,67 +3,58 @@ from functools import partial
 
 import pytest
 import torch
-from torch.nn import functional as F
 
 import vtgfast
-from benchmarks.contest import as_call, compiled, half_full_or_more
+from benchmarks import outside, plain
+from benchmarks.contest import Job, as_call, compiled
+from benchmarks.lengths import as_mask, charades_lengths
 from benchmarks.memory import added_megabytes
 
+D = 512
+# B, T and N; None for Charades' lengths
 SHAPES = {
-    "paper": (32, 128, 15, 512, False),
-    "long": (32, 240, 25, 512, False),
-    "charades": (32, 40, 10, 512, True),
-    "narrow": (32, 40, 10, 128, True),
-    "single": (1, 30, 7, 512, False),
+    "paper": (32, 128, 15),
+    "paper-long": (32, 240, 25),
+    "charades": (32, None, None),
+    "single": (1, 30, 7),
+    "tenfold-T": (8, 1280, 15),
 }
-
-
-def all_pairs(frame_terms, word_terms, p):
-    return (torch.tanh(frame_terms[:, :, None] + word_terms[:, None]) * p).sum(-1)
-
-
-def all_pairs_by_product(frame_terms, word_terms, p):
-    return (frame_terms[:, :, None] + word_terms[:, None]).tanh_() @ p
-
-
-def word_by_word(frame_terms, word_terms, p):
-    return torch.stack([(frame_terms + word[:, None]).tanh_() @ p for word in word_terms.unbind(1)], -1)
-
-
-def plain_gate(score, frames, words, w_v, w_q, b, p, w_g, b_g, frame_mask, word_mask):
-    scores = score(F.linear(frames, w_v), F.linear(words, w_q, b), p)
-    if word_mask is not None:
-        scores = scores.masked_fill(~word_mask[:, None], -torch.inf)
-    # As in the kernel, w_g meets the words and not the frames.
-    gated = frames * torch.sigmoid(scores.softmax(-1) @ F.linear(words, w_g, b_g))
-    return gated if frame_mask is None else gated * frame_mask[..., None]
 
 
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_word_gate(contest, shape, backward):
-    B, T, N, D, ragged = SHAPES[shape]
+    B, T, N = SHAPES[shape]
+    name, masks = f"B {B}, T {T}, N {N}", {"frame_mask": None, "word_mask": None}
+    if T is None:
+        name, masks = f"B {B}, Charades", dict(zip(masks, map(as_mask, charades_lengths(B)), strict=True))
+        T, N = (mask.shape[1] for mask in masks.values())
     w_v, w_q, w_g = (torch.randn(D, D) / D**0.5 for _ in range(3))
     b, p, b_g = (torch.randn(D) / D**0.5 for _ in range(3))
     leaves = [
         x.requires_grad_() for x in (torch.randn(B, T, D), torch.randn(B, N, D), w_v, w_q, b, p, w_g, b_g)
     ]
-    frame_mask, word_mask = (half_full_or_more(B, T), half_full_or_more(B, N)) if ragged else (None, None)
     upstream = torch.randn(B, T, D) if backward else None
 
-    def rival(gate, score):
-        return as_call(partial(gate, score, *leaves, frame_mask, word_mask), leaves, upstream)
+    def call(gate, *first):
+        return as_call(partial(gate, *first, *leaves, **masks), leaves, upstream)
 
-    ours = partial(vtgfast.word_gate, *leaves, frame_mask=frame_mask, word_mask=word_mask)
     rivals = {
-        "all pairs": rival(plain_gate, all_pairs_by_product),
-        "loop over words": rival(plain_gate, word_by_word),
-        "all pairs, compiled": rival(compiled(plain_gate), all_pairs),
+        "all pairs": call(plain.word_gate, plain.all_pairs_by_product),
+        "all pairs, compiled": call(compiled(plain.word_gate), plain.all_pairs),
+        "a loop over words": call(plain.word_gate, plain.word_by_word),
     }
-    frames, words = (int(frame_mask.sum()), int(word_mask.sum())) if ragged else (B * T, B * N)
-    name = f"word_gate B {B}, T {T}, N {N}, D {D}{', ragged' * ragged}{', with backward' * backward}"
+    if not backward:
+        constants = [x.detach() for x in leaves[2:]]
+        rivals["ONNX Runtime"] = outside.onnx_runtime(
+            lambda *given: plain.word_gate(plain.word_by_word, *given, *constants, **masks), *leaves[:2]
+        )
+    frames, words = (
+        B * n if m is None else int(m.sum()) for m, n in zip(masks.values(), (T, N), strict=True)
+    )
     operations = 2 * D * D * (frames + 2 * words) * (3 if backward else 1)
-    contest(name, as_call(ours, leaves, upstream), rivals, operations)
+    job = Job("`word_gate`", name, backward, operations, headline="word_gate" * (shape == "paper"))
+    contest(job, call(vtgfast.word_gate), rivals)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -1,0 +1,107 @@
+"""Copies of a model in which plain PyTorch stands in for every fused op that training uses."""
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from benchmarks import plain
+from vtgfast import Assignment, Pyramid, nn
+from vtgfast.models import Model
+from vtgfast.models.mq.adapter import Adapter, time_features
+
+Form = Callable[..., Any]
+
+
+def plain_copy(model: Model, gate: Form | None = None, normed_linear: Form = plain.normed_linear) -> Model:
+    """`gate` and `normed_linear` are forms from `plain`, which may be compiled."""
+    model = copy.deepcopy(model)
+    module: Any
+    for module in model.modules():
+        if isinstance(module, nn.BiLSTM):
+            module.forward = partial(_bilstm, module)
+        elif isinstance(module, nn.WordGate):
+            module.forward = partial(_word_gate, module, gate or partial(plain.word_gate, plain.word_by_word))
+        elif isinstance(module, nn.Codebook):
+            module.forward = partial(_codebook, module)
+        elif isinstance(module, nn.ConvPyramid):
+            module.forward = partial(_pyramid, module)
+        elif isinstance(module, Adapter) and module.token_pool is not None:
+            module.map_video = partial(_map_video, module, normed_linear)
+    return model
+
+
+def published_copy(model: Model) -> Model:
+    """As the papers' code runs it: LSTMs that read the padding, one word at a time, and PyTorch's dropout."""
+    model = plain_copy(model)
+    module: Any
+    for module in model.modules():
+        if isinstance(module, nn.BiLSTM):
+            module.forward = partial(_unmasked_bilstm, module)
+        elif isinstance(module, nn.WordGate):
+            module.forward = partial(_unfolded_gate, module)
+        elif isinstance(module, Adapter):
+            module.map_video = module.map_video_unfused
+    return model
+
+
+def _bilstm(module: nn.BiLSTM, x: Tensor, lengths: Tensor) -> tuple[Tensor, tuple[Tensor, None]]:
+    weights, hidden = list(module.parameters()), module.hidden_size
+    for layer in range(module.num_layers):
+        x = F.dropout(x, module.dropout, module.training and layer > 0)
+        x = plain.two_one_way_lstms(weights[8 * layer : 8 * layer + 8], x, lengths)
+    # The models read only the top layer's last states.
+    return x, (torch.stack([x[torch.arange(len(x)), lengths - 1, :hidden], x[:, 0, hidden:]]), None)
+
+
+def _unmasked_bilstm(module: nn.BiLSTM, x: Tensor, lengths: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    start = [x.new_zeros(2 * module.num_layers, len(x), module.hidden_size)] * 2
+    options = module.num_layers, module.dropout, module.training, True, True
+    output, h_n, c_n = torch.lstm(x, start, list(module.parameters()), True, *options)
+    return output, (h_n, c_n)
+
+
+def _word_gate(module: Any, form: Form, frames: Tensor, words: Tensor, *masks: Tensor) -> Tensor:
+    inner = module.frame.weight, module.word.weight, module.frame.bias, module.score.weight[0]
+    return form(
+        frames, words, *inner, module.gate.weight, module.gate.bias, frame_mask=masks[0], word_mask=masks[1]
+    )
+
+
+def _unfolded_gate(module: Any, frames: Tensor, words: Tensor, *masks: Tensor) -> Tensor:
+    scores = plain.word_by_word(module.frame(frames), module.word(words), module.score.weight[0])
+    return frames * module.gate(scores.softmax(2) @ words).sigmoid()
+
+
+def _codebook(module: Any, z: Tensor, mask: Tensor) -> Assignment:
+    projection = module.codebook, module.projector.weight, module.projector.bias
+    return Assignment(*plain.codebook_assign(F.linear, z, *projection, mask))
+
+
+def _pyramid(module: Any, x: Tensor, lengths: Tensor) -> Pyramid:
+    levels = [
+        [(s.conv.weight, s.conv.bias, s.norm.weight, s.norm.bias) for s in level] for level in module.levels
+    ]
+    depths = [len(stages) for stages in levels]
+    features = plain.conv_pyramid(plain.by_product, x, levels, lengths)
+    return Pyramid(
+        features, plain.pyramid_mask(x.shape[1], depths, lengths), tuple(x.shape[1] >> d for d in depths)
+    )
+
+
+def _map_video(module: Any, form: Form, x: Tensor, mask: Tensor) -> Tensor:
+    for first, extra in ((0, time_features(mask)), (4, None)):
+        norm, dropout, linear = module.video_map[first : first + 3]
+        keep, rate = None, 0.0
+        if module.training:
+            # Eight channels a draw, which is several times faster than PyTorch's own dropout.
+            shape = torch.Size((*x.shape[:3], len(norm.weight)))
+            draws = torch.randint(-(2**63), 2**63 - 1, (shape.numel() // 8,)).view(torch.uint8)
+            keep, rate = draws.view(shape) >= round(256 * dropout.p), dropout.p
+        weights = norm.weight, norm.bias, linear.weight, linear.bias
+        x = form(x.relu_() if first else x, *weights, extra=extra, keep=keep, dropout=rate)
+    return x

@@ -1,0 +1,83 @@
+"""The benchmarks' results, as a table and as the README's plot."""
+
+import importlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from benchmarks.contest import LIBRARIES, Result
+from vtgfast.ops.cpu import instruction_set
+
+
+def pytorch_rival(result: Result) -> str:
+    return min(result.rivals.keys() - LIBRARIES, key=result.rivals.__getitem__)
+
+
+def table(results: Sequence[Result], bandwidth: float) -> Iterator[str]:
+    """Markdown."""
+    # A peak measured in a busy moment would flatter every share, so take the highest of the whole run.
+    peak = max(result.peak for result in results)
+    yield (
+        f"threads: {torch.get_num_threads()}; vtgfast on {instruction_set()}; torch {torch.__version__} on "
+        f"{torch.backends.cpu.get_cpu_capability()}; multiply-add peak {peak / 1e9:.0f} GFLOP/s; "
+        f"memory read at {bandwidth / 1e9:.0f} GB/s"
+    )
+    yield "| Job | Shape | Pass | ms | Of ceiling | Ratio | Fastest PyTorch | MB, ours / its | Others |"
+    yield "|---" * 9 + "|"
+    for result in results:
+        job, share = result.job, ""
+        if job.operations or job.bytes_read:
+            share = f"{max(job.operations / peak, job.bytes_read / bandwidth) / result.seconds:.0%}"
+        rival = pytorch_rival(result)
+        others = {name: result.rivals[name] for name in LIBRARIES if name in result.rivals} | result.shown
+        cells = (
+            *(job.name, job.shape, "with backward" if job.backward else "forward"),
+            *(
+                f"{float(f'{1e3 * result.seconds:.3g}'):g}",
+                share,
+                f"{result.rivals[rival] / result.seconds:.2f}",
+            ),
+            rival,
+            " / ".join(f"{result.megabytes[name]:.0f}" for name in ("ours", rival) if result.megabytes),
+            ", ".join(f"{name} {seconds / result.seconds:.2f}" for name, seconds in others.items()),
+        )
+        yield f"| {' | '.join(cells)} |"
+
+
+def draw(results: Sequence[Result], path: Path) -> None:
+    """Bars of the headline jobs' speed over the fastest rival of any library."""
+    rows: dict[str, dict[bool, float]] = {}
+    for result in results:
+        if result.job.headline:
+            rows.setdefault(result.job.headline, {})[result.job.backward] = (
+                min(result.rivals.values()) / result.seconds
+            )
+    matplotlib = importlib.import_module("matplotlib")
+    figure = importlib.import_module("matplotlib.figure").Figure((7.5, 1 + 0.36 * len(rows)), layout="tight")
+    axes = figure.subplots()
+    for backward, shift, colour in ((False, -0.2, "#8fb8de"), (True, 0.2, "#1f5f99")):
+        bars = {
+            i + shift * (len(row) > 1): row[backward]
+            for i, row in enumerate(rows.values())
+            if backward in row
+        }
+        label = "with backward" if backward else "forward"
+        drawn = axes.barh(
+            list(bars), [ratio - 1 for ratio in bars.values()], 0.38, 1, color=colour, label=label
+        )
+        axes.bar_label(drawn, [f"{ratio:.2f}" for ratio in bars.values()], padding=3, fontsize=8)
+    axes.set_yticks(range(len(rows)), rows)
+    axes.invert_yaxis()
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.use_sticky_edges = False
+    axes.margins(x=0.12, y=0.02)
+    axes.set_xlabel(
+        f"Speed over the fastest rival (float32, {torch.get_num_threads()} threads, {instruction_set()})"
+    )
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="lower right")
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "vtgfast"}):
+        figure.savefig(path, metadata={"Date": None})
