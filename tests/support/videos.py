@@ -80,7 +80,7 @@ def write_colours(path, *stretches, rate=2, **settings):
 
 
 def save_model(folder, family="clip", seed=0, taught=False):
-    """If `taught`, the text side is then fitted so that "a red screen" matches a red picture, and so on."""
+    """If `taught`, its projections are then fitted so that "a red screen" matches a red picture, and so on."""
     unshadow_kernels()
     transformers = pytest.importorskip("transformers", reason="needs the video extra")
     tokenizers = pytest.importorskip("tokenizers")
@@ -117,8 +117,9 @@ def save_model(folder, family="clip", seed=0, taught=False):
 @torch.no_grad()
 def _teach(model, tokenizer):
     pixels = (torch.tensor(list(COLOURS.values())) / 127.5 - 1)[:, :, None, None].expand(-1, -1, 16, 16)
-    seen = model.visual_projection(model.vision_model(pixel_values=pixels).pooler_output)
     ids = tokenizer([f"a {name} screen" for name in COLOURS], return_tensors="pt")["input_ids"]
-    read = model.text_model(input_ids=ids).pooler_output
-    fit = torch.linalg.pinv(read.double()) @ torch.nn.functional.normalize(seen).double()
-    model.text_projection.weight.copy_(fit.T)
+    for projection, pooled in (
+        (model.visual_projection, model.vision_model(pixel_values=pixels).pooler_output),
+        (model.text_projection, model.text_model(input_ids=ids).pooler_output),
+    ):  # each colour gets an axis of its own
+        projection.weight.zero_()[: len(COLOURS)] = torch.linalg.pinv(pooled.double()).T

@@ -1,4 +1,5 @@
 import os
+import struct
 from fractions import Fraction
 
 import numpy as np
@@ -152,3 +153,22 @@ def test_a_name_is_only_a_name(tmp_path, monkeypatch, name):
     write_video(tmp_path / "plain.mp4", numbered(10)).rename(tmp_path / name)
     monkeypatch.chdir(tmp_path)
     assert sampled(name, 1)[0] == [5]
+
+
+def test_a_stream_that_begins_midway_is_passed_over(tmp_path):
+    path = write_video(tmp_path / "a.ts", numbered(900))
+    late = write_video(tmp_path / "b.ts", numbered(10), muxer={"mpegts_start_pid": "900"})
+    content = path.read_bytes()
+    middle = len(content) // 376 * 188
+    path.write_bytes(content[:middle] + late.read_bytes() + content[middle:])
+    assert sampled(path, 0.1)[0] == list(range(50, 900, 100))
+
+
+def test_a_timestamp_far_past_the_stated_end_is_damage(tmp_path):
+    path = write_video(
+        tmp_path / "a.mkv", numbered(21), np.r_[np.arange(20) / 10, 4999.9], options={"bf": "0"}
+    )
+    assert sampled(path, 0.001)[0] == [19] * 5
+    path.write_bytes(path.read_bytes().replace(struct.pack(">d", 5e6), struct.pack(">d", 2100)))
+    with pytest.raises(BrokenVideo, match="timestamps jump from 2 s to 5000 s"):
+        sampled(path, 1)

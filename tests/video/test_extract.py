@@ -6,16 +6,19 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 from tests.support.videos import numbered, write_colours, write_video
 from vtgfast.data import InputError
 from vtgfast.data.store import Store
 from vtgfast.video import extract, writing
 from vtgfast.video.encoders import Encoder
+from vtgfast.video.extraction import update
 
 
 @pytest.fixture
@@ -60,7 +63,7 @@ def test_a_folder_becomes_a_store(tmp_path, videos, clip, call):
         "a/x.mp4": 3,
         "b/x.mp4": 4.5,
     }
-    assert store.pooled(store.video("a/x"))[0] @ store.pooled(store.video("b/x"))[0] < 0.99
+    assert store.pooled(store.video("a/x"))[0] @ store.pooled(store.video("b/x"))[0] < 0.5
     for name in ("Y z", "y Z.mkv", "videos\\Y z.MKV", "../videos/Y z.MKV", str(videos / "Y z.MKV")):
         assert store.video(name) is store.videos["Y z.MKV"]
     assert store.video("z") is None
@@ -224,10 +227,8 @@ def test_ranks_share_the_files_out(tmp_path, videos, clip, call, monkeypatch):
 
 
 def test_writers_of_the_same_videos_take_turns(tmp_path, videos, clip):
-    from vtgfast.training.devices import pick_device
-    from vtgfast.video.extraction import update
 
-    files, encoder = list(map(str, videos.glob("*/x.mp4"))), Encoder(clip, pick_device("cpu"))
+    files, encoder = list(map(str, videos.glob("*/x.mp4"))), Encoder(clip, torch.device("cpu"))
     update(tmp_path / "alone", files, encoder, 1, 0)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda _: update(tmp_path / "s", files, encoder, 1, 0), range(3)))
@@ -254,3 +255,21 @@ def test_under_torchrun_a_broken_video_stops_no_rank(tmp_path, videos, clip):
     result = json.loads(done.stdout)
     assert (len(result["extracted"]), list(result["skipped"])) == (3, [str(videos / "broken.mp4")])
     assert len(contents(tmp_path / "s")) == 3
+
+
+@pytest.mark.full
+def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, clip):
+    video = write_video(tmp_path / "a.mp4", numbered(1000))
+    options = ["--encoder", clip, "--fps", "10", "--device", "cpu"]
+    code = "import vtgfast.cli; vtgfast.video.writing.CHECKPOINT_SECONDS = 0; vtgfast.cli.main()"
+    with subprocess.Popen(
+        [sys.executable, "-c", code, "extract", video, "--out", tmp_path / "s", *options]
+    ) as run:
+        while run.poll() is None and sum(p.stat().st_size for p in tmp_path.glob("s/.work/*.rows")) < 2000:
+            time.sleep(0.01)
+        run.kill()
+    assert contents(tmp_path / "s") == {}
+    assert 0 < extract(video, tmp_path / "s", device="cpu").frames < 1000
+    extract(video, tmp_path / "whole", encoder=clip, fps=10, device="cpu")
+    assert contents(tmp_path / "s") == contents(tmp_path / "whole")
+    assert loose_files(tmp_path / "s") == []

@@ -37,13 +37,13 @@ def test_scores_compare_where_most_videos_lack_the_moment(videos, clip, call):
     scores = [moment["score"] for moment in found]
     assert scores == sorted(scores, reverse=True)
     assert places(found[:3]) == RED
-    assert scores[2] > 0.99 > 0.95 > scores[3]
+    assert scores[2] > 0.9 > 0.5 > scores[3]
     library = Library(videos, encoder=clip)
-    assert places(library.find("a red screen", min_score=0.95)) == RED
+    assert places(library.find("a red screen", min_score=0.7)) == RED
     assert [vars(moment) for moment in library.find("a red screen", top=4)] == found[:4]
     alone = find("a red screen", found[3]["video"], encoder=clip, top=9)
     assert found[3] in map(vars, alone)
-    assert call("find", "a yellow screen", videos, "--encoder", clip, "--min-score", 0.99)[0] == []
+    assert call("find", "a yellow screen", videos, "--encoder", clip, "--min-score", 0.7)[0] == []
     assert {m.end - m.start for m in library.find("a grey screen", max_length=3)} == {3}
 
 
@@ -68,7 +68,7 @@ def test_a_second_query_opens_no_video_unless_it_changed(videos, clip, monkeypat
 def test_a_store_needs_neither_options_nor_its_videos(tmp_path, videos, clip, call):
     extract(videos, tmp_path / "s", encoder=clip, fps=2)
     extra = write_colours(tmp_path / "extra.mp4", ("blue", 1.5), ("red", 1))
-    found, _ = call("find", "a red screen", tmp_path / "s", extra, videos / "long.mp4", "--min-score", 0.95)
+    found, _ = call("find", "a red screen", tmp_path / "s", extra, videos / "long.mp4", "--min-score", 0.7)
     assert places(found) == sorted([*RED, ("extra.mp4", 1.5, 2.5)])
     write_colours(videos / "all red.mp4", ("blue", 1))
     assert "all red.mp4 has changed" in call("find", "a red screen", tmp_path / "s")[1]

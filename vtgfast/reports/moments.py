@@ -32,7 +32,10 @@ class Timeline(NamedTuple):
 
 _STYLE = """
 .columns { display: grid; gap: 0 1.25rem; align-items: start; }
-@media (min-width: 52rem) { .columns { grid-template-columns: minmax(0, 3fr) minmax(0, 2fr); } }
+@media (min-width: 52rem) {
+  .columns { grid-template: auto 1fr / minmax(0, 3fr) minmax(0, 2fr); }
+  #moments { grid-row: span 2; }
+}
 #screen { position: sticky; top: 0; z-index: 1; min-width: 0; }
 video { display: block; width: 100%; aspect-ratio: 16 / 9; max-height: 45vh; background: #000; }
 .moment {
@@ -45,7 +48,7 @@ video { display: block; width: 100%; aspect-ratio: 16 / 9; max-height: 45vh; bac
 .strip img { flex: 1; min-width: 0; max-height: 7rem; object-fit: contain; background: var(--track); }
 .timeline { display: block; width: 100%; height: 96px; background: var(--track); cursor: pointer; }
 .timeline path { fill: none; stroke: var(--blue); stroke-width: 1.5; vector-effect: non-scaling-stroke; }
-.timeline rect { fill: var(--orange); opacity: .3; }
+.timeline rect { fill: var(--orange); fill-opacity: .3; stroke: var(--card); }
 .timeline text { fill: var(--ink); font-size: 12px; pointer-events: none; }
 .timeline line { stroke: var(--red); stroke-width: 2; }
 h3 { margin-top: 1rem; }
@@ -138,14 +141,12 @@ def write_moments_page(
         for video, timeline in timelines.items()
     ]
     scale = f"Each frame's score, from {low:.3f} up to {high:.3f}. Click to play from there."
-    body = (
-        tag(
-            "div",
-            tag("section", screen, id="screen"),
-            tag("section", tag("h2", "Moments"), buttons),
-            class_="columns",
-        ),
+    body = tag(
+        "div",
+        tag("section", screen, id="screen"),
+        tag("section", tag("h2", "Moments"), buttons, id="moments"),
         tag("section", tag("h2", "Scores over time"), tag("p", scale, class_="muted"), charts),
+        class_="columns",
     )
     write_page(path, query, heading, body, style=_STYLE, script=_SCRIPT)
 

@@ -8,6 +8,7 @@ videos vary turned down.
 
 import dataclasses
 import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -35,8 +36,9 @@ class Matcher:
     damping: Tensor  # [r], the share of each direction that is removed
 
     @classmethod
-    def fit(cls, dataset: Dataset) -> "Matcher":
-        texts, moments, others = _examples(dataset)
+    def fit(cls, datasets: Sequence[Dataset]) -> "Matcher":
+        examples = [example for dataset in datasets for example in _examples(dataset)]
+        texts, moments, others = (torch.stack(column) for column in zip(*examples, strict=True))
         background = others.mean(0)
         centred = torch.cat([moments, others]) - background
         with torch.random.fork_rng([]):
@@ -70,10 +72,10 @@ class Matcher:
         return normalize(_damped(frames - self.background, self.directions, self.damping), eps=1e-30) @ guess
 
 
-def save_matcher(run: Run, dataset: Dataset) -> None:
-    """Fit the run's matcher to its training set, if that has windows."""
-    if any(query.windows for query in dataset.queries):
-        run.save(_FILE, vars(Matcher.fit(dataset)), {})
+def save_matcher(run: Run, *datasets: Dataset) -> None:
+    """Fit the run's matcher to the labels that it was given for training, if they have windows."""
+    if any(query.windows for dataset in datasets for query in dataset.queries):
+        run.save(_FILE, vars(Matcher.fit(datasets)), {})
 
 
 def frame_vectors(frames: np.ndarray) -> Tensor:
@@ -90,9 +92,9 @@ def _damped(vectors: Tensor, directions: Tensor, damping: Tensor) -> Tensor:
     return vectors - (vectors @ directions * damping) @ directions.T
 
 
-def _examples(dataset: Dataset) -> tuple[Tensor, ...]:
+def _examples(dataset: Dataset) -> Iterator[tuple[Tensor, ...]]:
     """For each query: its sentence, its moment, and a stretch as long from anywhere in its video."""
-    rng, rows = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
     labelled = [index for index, query in enumerate(dataset.queries) if query.windows]
     for index in sorted(rng.permutation(labelled)[:_MOST_QUERIES].tolist()):
         query, rate = dataset.queries[index], dataset.rates[index]
@@ -104,5 +106,4 @@ def _examples(dataset: Dataset) -> tuple[Tensor, ...]:
             frame_vectors(dataset.store.read(query.vid, at, at + size)).double().mean(0)
             for at in (first, int(rng.integers(length - size + 1)))
         )
-        rows.append((_sentence_vector(dataset.sentences[index]), *means))
-    return tuple(torch.stack(column) for column in zip(*rows, strict=True))
+        yield (_sentence_vector(dataset.sentences[index]), *means)

@@ -109,7 +109,7 @@ class VideoFile:
                 yield shown or frame, passed - done
                 done = passed
             shown = frame
-        if shown is None:
+        if shown is None or self.end < _TICK:
             raise BrokenVideo(self.path, "no frame of it can be decoded")
         self._require_whole()
         if (total := frame_count(self.end, fps)) > done:
@@ -163,9 +163,7 @@ class VideoFile:
     def _packets(self, stream: Any) -> Iterator[Any]:
         """One stream's packets, with jumps of the clock closed up."""
         shift, previous, step = 0, None, 0
-        for packet in self._container.demux():
-            if not packet.size:
-                continue
+        for packet in _demux(self._container):
             if packet.pts is not None:
                 ticks, base = packet.pts + (packet.duration or 0), packet.time_base
                 self._reached = max(self._reached, ticks * base.numerator / base.denominator)
@@ -211,23 +209,33 @@ class VideoFile:
 
     def _frames(self, wanted: Callable[[], float]) -> Iterator[tuple[float, av.VideoFrame]]:
         frames, base = self._needed_frames(wanted), float(self.stream.time_base)
+        latest = self._promised_duration() or math.inf
         for frame in _with_sorted_times(frames) if self._format == "avi" else frames:
             time = self.end if frame.pts is None else frame.pts * base - self.origin
-            if time > max(self.end, wanted()) + _LONGEST_STILL:
+            if time - max(self.end, wanted()) > (_CLOCK_JUMP if time > latest else _LONGEST_STILL):
                 raise BrokenVideo(self.path, f"its timestamps jump from {self.end:.0f} s to {time:.0f} s")
             stated = 0 if frame.pts is None else frame.duration * base
             self.end = max(self.end, time + (stated or float(1 / self.rate)))
             yield time, frame
 
-    def _require_whole(self) -> None:
+    def _promised_duration(self) -> float:
+        """0 where the header gives none, or only a guess."""
         if self._format in _EXACT_DURATION:
-            promised = (self._container.duration or 0) / av.time_base
-        else:
-            promised = float(self.stream.frames * self.stream.time_base) if self._format == "avi" else 0
+            return (self._container.duration or 0) / av.time_base
+        return float(self.stream.frames * self.stream.time_base) if self._format == "avi" else 0
+
+    def _require_whole(self) -> None:
+        promised = self._promised_duration()
         if max(self._reached, self.end) < promised - max(1, 0.01 * promised, 2 / self.rate):
             raise BrokenVideo(self.path, f"it is cut short, at {self.end:.1f} s of {promised:.1f} s")
         if self.damaged_packets > max(2, 0.01 * self._decoded_packets):
             raise BrokenVideo(self.path, f"{self.damaged_packets:,} of its frames cannot be decoded")
+
+
+def _demux(container: Any) -> Iterator[Any]:
+    # After the last packet, PyAV trips over any stream that began midway, as one may in a broadcast.
+    with contextlib.suppress(IndexError):
+        yield from (packet for packet in container.demux() if packet.size)
 
 
 def _with_sorted_times(frames: Iterator[av.VideoFrame]) -> Iterator[av.VideoFrame]:

@@ -90,7 +90,7 @@ class Pipeline:
         digest = source.digest()
         if writing.Source.of(source.given) != source:
             raise BrokenVideo(source.given, "it changed while it was read")
-        yield _End(max(round(video.end, 6), 1e-3), digest)
+        yield _End(round(video.end, 6), digest)
 
 
 class _Progress:

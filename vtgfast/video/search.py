@@ -55,7 +55,7 @@ def find(
 
 
 class Library:
-    """Video files, folders of them, and stores, with the encoder and any trained `run` loaded once.
+    """Video files, folders of them, and stores, kept open for many queries.
 
     The first query extracts whichever files the cache lacks; those that are broken are then in `skipped`,
     with the reason. `encoder` and `fps` follow from the run or the stores. `text` is as for `predict`.

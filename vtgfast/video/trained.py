@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 _WINDOWS_A_CROP = 20
 _MODEL_WEIGHT = 0.1  # of the log of the model's preference, beside the matcher's cosine
 _ENCODER_SCALE = 0.2  # an encoder's cosines spread about this much of a matcher's
-_SAME_MOMENT = 0.5  # share of the shorter of two windows
+_SAME_MOMENT = 0.25  # share of the shorter of two windows
 _EDGE_FRAMES = 0.5
 
 
