@@ -21,15 +21,19 @@ constexpr int kFewestUnsplitRows = 8 / kTileVectors;
 struct SeparateRows {
   const float* rows[kTileRows];
   VTGFAST_INLINE float operator()(int row, int64_t k) const { return rows[row][k]; }
+  const float* row_to_fetch(int64_t turn) const { return rows[std::min<int64_t>(turn, kTileRows - 1)]; }
 };
 
 struct InterleavedRows {
   const float* data;  // [depth, kTileRows]
   VTGFAST_INLINE float operator()(int row, int64_t k) const { return data[k * kTileRows + row]; }
+  std::nullptr_t row_to_fetch(int64_t) const { return nullptr; }  // packing has just brought them in
 };
 
-template <int kRows, typename Left>
-VTGFAST_INLINE void sum_tile(const Left& a, const float* panel, int64_t depth, Tile& tile) {
+// `upcoming`, unless it is nullptr, is a row of `depth` floats to fetch from memory meanwhile.
+template <int kRows, typename Left, typename Upcoming = std::nullptr_t>
+VTGFAST_INLINE void sum_tile(const Left& a, const float* panel, int64_t depth, Tile& tile,
+                             Upcoming upcoming = nullptr) {
   // A short tile has too few sums to hide the latency of a multiply-add, so it splits each along the depth.
   constexpr int kSums = kRows * kTileVectors;
   constexpr int kSplits = kSums <= 2 ? 4 : kSums <= 6 ? 2 : 1;
@@ -50,6 +54,7 @@ VTGFAST_INLINE void sum_tile(const Left& a, const float* panel, int64_t depth, T
 
   int64_t k = 0;
   for (; k + kUnroll <= depth; k += kUnroll) {
+    if constexpr (std::is_pointer_v<Upcoming>) __builtin_prefetch(upcoming + k, 0, 2);
 #pragma GCC unroll 4
     for (int u = 0; u < kUnroll; ++u) step(k + u, u % kSplits);
   }
@@ -195,22 +200,23 @@ VTGFAST_INLINE void prefetch_tile(const Targets& targets, int rows, int64_t colu
 // With sizes that the compiler knows, the sums go from their registers straight to the targets.
 template <typename Left>
 __attribute__((noinline)) void sweep_whole_tiles(const Left a, const Panels b, const Targets targets,
-                                                 const Destination out) {
+                                                 const Destination out, const Left next) {
   for (int64_t panel = 0; panel < b.columns / kPanelWidth; ++panel) {
     const int64_t column = panel * kPanelWidth;
     prefetch_tile(targets, kTileRows, column);
     Tile tile;
-    sum_tile<kTileRows>(a, b[panel], b.depth, tile);
+    sum_tile<kTileRows>(a, b[panel], b.depth, tile, next.row_to_fetch(panel));
     write_tile(tile, kTileRows, column, column + kPanelWidth, targets, out);
   }
 }
 
-// One tile's rows of a, against every panel.
+// One tile's rows of a, against every panel. The `next` tile's are fetched on the way.
 template <typename Left>
-VTGFAST_INLINE void sweep(const Left& a, int rows, const Panels& b, const Destination& out) {
+VTGFAST_INLINE void sweep(const Left& a, int rows, const Panels& b, const Destination& out,
+                          const Left& next) {
   Targets targets{};
   for (int r = 0; r < rows; ++r) targets[r] = out.rows[r];
-  if (rows == kTileRows) sweep_whole_tiles(a, b, targets, out);
+  if (rows == kTileRows) sweep_whole_tiles(a, b, targets, out, next);
   const int height = std::is_same_v<Left, SeparateRows> ? std::max(rows, kFewestUnsplitRows) : rows;
   Tile tile;
   for (int64_t panel = rows == kTileRows ? b.columns / kPanelWidth : 0; panel < b.count(); ++panel) {
@@ -225,7 +231,9 @@ void multiply_block(Operand a, int64_t rows, const Panels& b, const Destination&
   const auto height = [&](int64_t row) { return static_cast<int>(std::min<int64_t>(kTileRows, rows - row)); };
   if (!a.is_transposed) {
     for (int64_t row = 0; row < rows; row += kTileRows) {
-      sweep(separate(a.rows.from(row), height(row)), height(row), b, from(row));
+      const int64_t next = std::min(row + kTileRows, rows - 1);
+      sweep(separate(a.rows.from(row), height(row)), height(row), b, from(row),
+            separate(a.rows.from(next), height(next)));
     }
     return;
   }
@@ -234,7 +242,7 @@ void multiply_block(Operand a, int64_t rows, const Panels& b, const Destination&
     const int64_t last = std::min(first + kStripRows, rows);
     pack_strip(a.rows.from(0, first), b.depth, last - first, strip.data());
     for (int64_t row = first; row < last; row += kTileRows) {
-      sweep(InterleavedRows{strip.data() + (row - first) * b.depth}, height(row), b, from(row));
+      sweep(InterleavedRows{strip.data() + (row - first) * b.depth}, height(row), b, from(row), {});
     }
   }
 }
