@@ -28,8 +28,8 @@ class Kernels(Protocol):
     """A back end's module for one op.
 
     Inputs are checked, contiguous (but not aligned), not empty and of one float dtype; masks are boolean.
-    Autocast is off and the inputs' device is current. Every tensor handed back is contiguous and shares
-    memory with no other.
+    On a GPU, autocast is off and the inputs' device is current. Every tensor handed back is contiguous and
+    shares memory with no other.
     """
 
     def allocate(self, inputs: Tensors, training: bool, *options: Any) -> tuple[list[Tensor], list[Tensor]]:
@@ -78,6 +78,11 @@ class FusedOp:
         # The kernels have no forward-mode derivative, and would silently drop a tangent.
         if self._gradient and forward_ad._current_level >= 0:
             backend = "reference"
+        if backend == "cpu" and not ranges.on and shortcut.ready_for_inference(inputs, self._gradient):
+            kernels = _kernels(backend, self.name)
+            outputs, saved = kernels.allocate(inputs, False, *options)
+            kernels.forward(inputs, outputs, saved, *options)
+            return outputs
         if backend not in _PACKAGES or any(x is not None and x.numel() == 0 for x in inputs):
             with _without_autocast(first):
                 return ranges.around(self.name, lambda *xs: self._reference(*xs, *options), inputs)

@@ -10,24 +10,24 @@ import torch
 from torch import Tensor
 
 # Not thread-local: a GPU's backward pass runs on autograd's own thread.
-_on = os.environ.get("VTGFAST_NVTX", "0") not in ("", "0")
+on = os.environ.get("VTGFAST_NVTX", "0") not in ("", "0")
 _NOTHING = contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def use_ranges(enabled: bool = True) -> Iterator[None]:
     """Mark every op, forward and backward, and every phase of a training step, for a profiler."""
-    global _on
-    previous, _on = _on, enabled
+    global on
+    previous, on = on, enabled
     try:
         yield
     finally:
-        _on = previous
+        on = previous
 
 
 def named(name: str) -> contextlib.AbstractContextManager[None]:
     """A range called `name` while ranges are on; otherwise nothing."""
-    return _range(name) if _on else _NOTHING
+    return _range(name) if on else _NOTHING
 
 
 @contextlib.contextmanager
@@ -49,7 +49,7 @@ def around(
     op: str, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor | None]
 ) -> Sequence[Tensor]:
     """`function(*inputs)`, for an op made of PyTorch's own, with a range around each of its passes."""
-    if not _on or torch.compiler.is_compiling():
+    if not on or torch.compiler.is_compiling():
         return function(*inputs)
     with named(f"{op}.forward"):
         if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):

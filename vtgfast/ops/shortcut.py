@@ -1,6 +1,6 @@
 """When a call may go round PyTorch's dispatcher, which costs more than a small kernel does."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -30,4 +30,19 @@ def unobserved(arguments: Iterable[object]) -> bool:
 
 def plain_cpu(tensors: Iterable[Tensor | None]) -> bool:
     """True if the dispatcher would hand `tensors` to a CPU kernel as they are."""
-    return not any(torch._C._dispatch_keys(x).raw_repr() & _UNUSUAL for x in tensors if x is not None)
+    keys = 0
+    for x in tensors:
+        if x is not None:
+            keys |= torch._C._dispatch_keys(x).raw_repr()
+    return not keys & _UNUSUAL
+
+
+def ready_for_inference(tensors: Sequence[Tensor | None], differentiable: bool) -> bool:
+    """True if a CPU kernel can read `tensors` as they lie, and nothing has to record that it did."""
+    if not unobserved(tensors):
+        return False
+    recording = differentiable and torch.is_grad_enabled()
+    for x in tensors:
+        if x is not None and (not x.is_contiguous() or not x.numel() or (recording and x.requires_grad)):
+            return False
+    return plain_cpu(tensors)

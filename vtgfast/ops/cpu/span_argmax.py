@@ -8,15 +8,15 @@ from vtgfast.ops.cpu.handover import capsules
 from vtgfast.ops.fused import Tensors
 
 
-def empty_spans(like: Tensor, shape: tuple[int, ...]) -> list[Tensor]:
-    first = like.new_empty(shape, dtype=torch.int64)
+def empty_spans(like: Tensor, *shape: Any) -> list[Tensor]:
+    first = like.new_empty(*shape, dtype=torch.int64)
     return [first, torch.empty_like(first), torch.empty_like(first, dtype=torch.float32)]
 
 
 def allocate(
     inputs: Any, training: bool, max_length: int | None, strict: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
-    return empty_spans(inputs[0], (inputs[0].shape[0],)), []
+    return empty_spans(inputs[0], inputs[0].shape[0]), []
 
 
 def forward(
