@@ -37,6 +37,8 @@ def write_video(path, pictures, times=None, *, rate=10, codec="libx264", **setti
         if "pixel_aspect" in settings:
             stream.codec_context.sample_aspect_ratio = settings["pixel_aspect"]
         if "rotation" in settings:
+            if not hasattr(stream, "set_display_rotation"):
+                pytest.skip("this PyAV cannot write a rotated video")
             stream.set_display_rotation(settings["rotation"], hflip=settings.get("mirror", False))
         audio = container.add_stream("aac", rate=8000, layout="mono") if "sound" in settings else None
         for picture, time in zip(pictures, times, strict=True):
@@ -80,7 +82,7 @@ def write_colours(path, *stretches, rate=2, **settings):
 
 
 def save_model(folder, family="clip", seed=0, taught=False):
-    """If `taught`, its projections are then fitted so that "a red screen" matches a red picture, and so on."""
+    """If `taught`, its projections are fitted so that "a red screen" matches a red picture, and so on."""
     unshadow_kernels()
     transformers = pytest.importorskip("transformers", reason="needs the video extra")
     tokenizers = pytest.importorskip("tokenizers")

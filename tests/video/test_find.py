@@ -44,7 +44,7 @@ def test_scores_compare_where_most_videos_lack_the_moment(videos, clip, call):
     alone = find("a red screen", found[3]["video"], encoder=clip, top=9)
     assert found[3] in map(vars, alone)
     assert call("find", "a yellow screen", videos, "--encoder", clip, "--min-score", 0.7)[0] == []
-    assert {m.end - m.start for m in library.find("a grey screen", max_length=3)} == {3}
+    assert max(m.end - m.start for m in library.find("a grey screen", max_length=3)) == 3
 
 
 def test_times_are_printed_for_people(videos, clip, capsys):

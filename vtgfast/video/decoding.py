@@ -214,7 +214,7 @@ class VideoFile:
             time = self.end if frame.pts is None else frame.pts * base - self.origin
             if time - max(self.end, wanted()) > (_CLOCK_JUMP if time > latest else _LONGEST_STILL):
                 raise BrokenVideo(self.path, f"its timestamps jump from {self.end:.0f} s to {time:.0f} s")
-            stated = 0 if frame.pts is None else frame.duration * base
+            stated = 0 if frame.pts is None else (frame.duration or 0) * base
             self.end = max(self.end, time + (stated or float(1 / self.rate)))
             yield time, frame
 
