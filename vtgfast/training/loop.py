@@ -133,7 +133,8 @@ def _fit(recipe: Recipe, sources: Sources | None, place: _Place, device: torch.d
             history = notes["history"]
         manifest = _manifest(sources, data, trainer)
         run.save_signatures(data.train.store.signatures, data.text)
-        save_matcher(run, data.train)
+        # No score of the run uses the matcher, so it may learn from the videos that the run itself held out.
+        save_matcher(run, data.train, *([data.val] if sources.val is None else []))
         run.describe(recipe, data.text, manifest)
         _announce(run, sources, data, manifest)
         saved = time.monotonic()
