@@ -80,7 +80,7 @@ def test_a_store_needs_neither_options_nor_its_videos(tmp_path, videos, clip, ca
 def test_a_packed_store_gives_the_same_and_follows_changes(tmp_path, videos, clip, cache, monkeypatch):
     extract(videos, store := tmp_path / "s", encoder=clip)
     plain = find("a red screen", store, top=20)
-    monkeypatch.setattr(shelves, "PACKED_FROM", 2)
+    monkeypatch.setattr(shelves, "PACKED_VIDEOS", 2)
     assert find("a red screen", store, top=20) == plain == find("a red screen", store, top=20)
     (pack,) = cache.glob("packs/*.npy")
     os.truncate(pack, 200)

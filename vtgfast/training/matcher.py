@@ -8,7 +8,8 @@ videos vary turned down.
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ from vtgfast.training.run import Run
 
 _FILE = "matcher"
 _MOST_QUERIES = 8192
+_SAMPLED_QUERIES = 1024
+_CHUNK = 128
 _DIRECTIONS = 128
 # Both are shares of a channel's mean variance, chosen on Charades' and the synthetic validation sets.
 _TEXT_RIDGE = 0.3
@@ -37,22 +40,15 @@ class Matcher:
 
     @classmethod
     def fit(cls, datasets: Sequence[Dataset]) -> "Matcher":
-        examples = [example for dataset in datasets for example in _examples(dataset)]
-        texts, moments, others = (torch.stack(column) for column in zip(*examples, strict=True))
-        background = others.mean(0)
-        centred = torch.cat([moments, others]) - background
-        with torch.random.fork_rng([]):
-            torch.default_generator.manual_seed(0)
-            _, spread, directions = torch.svd_lowrank(centred, min(_DIRECTIONS, *centred.shape))
-        ridge = _FRAME_RIDGE * centred.square().sum() / centred.shape[1] + 1e-30
-        damping = 1 - (ridge / (spread.square() + ridge)).sqrt()
-        targets = _damped(moments - background, directions, damping)
-        inputs = texts - texts.mean(0)
-        gram = inputs.T @ inputs
+        sums = _Sums.of(datasets)
+        text, moment, background = (total / sums.count for total in (sums.texts, sums.moments, sums.others))
+        directions, damping = _common_directions(sums.sample.sub_(background))
+        gram = sums.text_by_text - sums.count * text.outer(text)
         # The second term keeps rounding from being fitted where every sentence is the same.
-        gram.diagonal().add_(_TEXT_RIDGE * gram.diagonal().mean() + 1e-8 * texts.square().sum() + 1e-30)
-        weight = torch.linalg.solve(gram, inputs.T @ targets)
-        bias = targets.mean(0) - texts.mean(0) @ weight
+        gram.diagonal().add_(_TEXT_RIDGE * gram.diagonal().mean() + 1e-8 * sums.text_by_text.trace() + 1e-30)
+        slope = torch.linalg.solve(gram, sums.text_by_moment - sums.count * text.outer(moment))
+        weight = _damped(slope, directions, damping)
+        bias = _damped(moment - background, directions, damping) - text @ weight
         return cls(*(part.float() for part in (weight, bias, background, directions, damping)))
 
     @classmethod
@@ -92,18 +88,52 @@ def _damped(vectors: Tensor, directions: Tensor, damping: Tensor) -> Tensor:
     return vectors - (vectors @ directions * damping) @ directions.T
 
 
-def _examples(dataset: Dataset) -> Iterator[tuple[Tensor, ...]]:
-    """For each query: its sentence, its moment, and a stretch as long from anywhere in its video."""
-    rng = np.random.default_rng(0)
-    labelled = [index for index, query in enumerate(dataset.queries) if query.windows]
-    for index in sorted(rng.permutation(labelled)[:_MOST_QUERIES].tolist()):
-        query, rate = dataset.queries[index], dataset.rates[index]
-        length = dataset.store.length(query.vid)
-        start, end = sorted(query.windows[rng.integers(len(query.windows))])
-        first = int(min(max(start * rate, 0), length - 1))
-        size = min(max(1, math.ceil(min(end * rate, length)) - first), dataset.store.options.max_frames)
-        means = (
-            frame_vectors(dataset.store.read(query.vid, at, at + size)).double().mean(0)
-            for at in (first, int(rng.integers(length - size + 1)))
-        )
-        yield (_sentence_vector(dataset.sentences[index]), *means)
+def _common_directions(centred: Tensor) -> tuple[Tensor, Tensor]:
+    """The main directions of some frames, and the share of each to remove to whiten them, with a ridge."""
+    centred /= centred.abs().max().clamp(min=1e-30)
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        _, spread, directions = torch.svd_lowrank(centred, min(_DIRECTIONS, *centred.shape))
+    ridge = _FRAME_RIDGE * centred.norm().square() / centred.shape[1] + 1e-30
+    return directions.double(), 1 - (ridge / (spread.square() + ridge)).sqrt().double()
+
+
+class _Sums(NamedTuple):
+    """All that the fit needs of the examples, in memory that does not grow with their number."""
+
+    count: int
+    texts: Tensor
+    moments: Tensor
+    others: Tensor
+    text_by_text: Tensor
+    text_by_moment: Tensor
+    sample: Tensor  # float32 [n, D]: some of the moments and the other stretches
+
+    @classmethod
+    def of(cls, datasets: Sequence[Dataset]) -> "_Sums":
+        rng = np.random.default_rng(0)
+        labelled = [(one, index) for one in datasets for index, q in enumerate(one.queries) if q.windows]
+        chosen = np.sort(rng.permutation(len(labelled))[:_MOST_QUERIES])
+        stride, sample = math.ceil(len(chosen) / _SAMPLED_QUERIES), []
+        totals: list[Tensor] = []
+        for first in range(0, len(chosen), _CHUNK):
+            examples = [_example(*labelled[place], rng) for place in chosen[first : first + _CHUNK]]
+            texts, moments, others = (torch.stack(column) for column in zip(*examples, strict=True))
+            parts = [texts.sum(0), moments.sum(0), others.sum(0), texts.T @ texts, texts.T @ moments]
+            totals = [total.add_(part) for total, part in zip(totals, parts, strict=True)] if first else parts
+            sample += [rows[::stride].float() for rows in (moments, others)]
+        return cls._make([len(chosen), *totals, torch.cat(sample)])
+
+
+def _example(dataset: Dataset, index: int, rng: np.random.Generator) -> tuple[Tensor, ...]:
+    """A query's sentence, its moment, and a stretch as long from anywhere in its video."""
+    query, rate = dataset.queries[index], dataset.rates[index]
+    length = dataset.store.length(query.vid)
+    start, end = sorted(query.windows[rng.integers(len(query.windows))])
+    first = int(min(max(start * rate, 0), length - 1))
+    size = min(max(1, math.ceil(min(end * rate, length)) - first), dataset.store.options.max_frames)
+    means = (
+        frame_vectors(dataset.store.read(query.vid, at, at + size)).mean(0, dtype=torch.float64)
+        for at in (first, int(rng.integers(length - size + 1)))
+    )
+    return _sentence_vector(dataset.sentences[index]), *means

@@ -18,7 +18,9 @@ from vtgfast.video.paths import cache_folder
 
 log = logging.getLogger(__name__)
 
-PACKED_FROM = 32  # videos; with fewer, opening each one's file costs next to nothing
+# A store with fewer videos and fewer frames than these is searched in a few milliseconds as it is.
+PACKED_VIDEOS = 32
+PACKED_FRAMES = 20_000
 _PACK_VERSION = 1
 _BLOCK_ROWS = 2048
 
@@ -77,7 +79,7 @@ def whole_store(store: Store) -> Shelf:
         return _PackedShelf(store, path)
     except (OSError, ValueError, EOFError):
         shelf = Shelf(store, {video.source: video for video in store.videos.values()})
-    if len(shelf) < PACKED_FROM:
+    if len(shelf) < PACKED_VIDEOS and shelf.edges[-1] < PACKED_FRAMES:
         return shelf
     try:
         _pack(shelf, path)
