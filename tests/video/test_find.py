@@ -1,6 +1,8 @@
 import itertools
 import os
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import pytest
 from tests.support.videos import av, number_of, numbered, write_colours, write_video
 from vtgfast.cli import main
 from vtgfast.reports.moments import clock
-from vtgfast.video import Library, extract, find, shelves
+from vtgfast.video import Library, extract, find, search, shelves
 from vtgfast.video.clips import write_clip
 from vtgfast.video.zero_shot import spans_of
 
@@ -164,3 +166,12 @@ def test_a_clip_is_exact_upright_and_in_step_with_its_sound(tmp_path, name, offs
         sound = np.concatenate([frame.to_ndarray()[0] for frame in container.decode(audio=0)])
     assert len(sound) / 48_000 == pytest.approx(1.2, abs=0.05)
     assert np.argmax(abs(sound) > 0.2) / 48_000 == pytest.approx(0.7, abs=0.03)
+
+
+def test_the_manuals_three_lines_run(videos, clip, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs/video.md").read_text(encoding="utf-8")
+    code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    monkeypatch.chdir(videos.parent)
+    monkeypatch.setattr(search, "DEFAULT_ENCODER", clip)
+    exec(code.replace("a car drives through a parking lot", "a white screen"), {})
+    assert capsys.readouterr().out.startswith("videos/white.mp4 0.0 5.0 ")

@@ -41,12 +41,12 @@ class Matcher:
     @classmethod
     def fit(cls, datasets: Sequence[Dataset]) -> "Matcher":
         sums = _Sums.of(datasets)
-        text, moment, background = (total / sums.count for total in (sums.texts, sums.moments, sums.others))
+        text, moment, background = (total / sums.size for total in (sums.texts, sums.moments, sums.others))
         directions, damping = _common_directions(sums.sample.sub_(background))
-        gram = sums.text_by_text - sums.count * text.outer(text)
+        gram = sums.text_by_text - sums.size * text.outer(text)
         # The second term keeps rounding from being fitted where every sentence is the same.
         gram.diagonal().add_(_TEXT_RIDGE * gram.diagonal().mean() + 1e-8 * sums.text_by_text.trace() + 1e-30)
-        slope = torch.linalg.solve(gram, sums.text_by_moment - sums.count * text.outer(moment))
+        slope = torch.linalg.solve(gram, sums.text_by_moment - sums.size * text.outer(moment))
         weight = _damped(slope, directions, damping)
         bias = _damped(moment - background, directions, damping) - text @ weight
         return cls(*(part.float() for part in (weight, bias, background, directions, damping)))
@@ -101,7 +101,7 @@ def _common_directions(centred: Tensor) -> tuple[Tensor, Tensor]:
 class _Sums(NamedTuple):
     """All that the fit needs of the examples, in memory that does not grow with their number."""
 
-    count: int
+    size: int
     texts: Tensor
     moments: Tensor
     others: Tensor
@@ -117,7 +117,7 @@ class _Sums(NamedTuple):
         stride, sample = math.ceil(len(chosen) / _SAMPLED_QUERIES), []
         totals: list[Tensor] = []
         for first in range(0, len(chosen), _CHUNK):
-            examples = [_example(*labelled[place], rng) for place in chosen[first : first + _CHUNK]]
+            examples = [_example(rng, *labelled[place]) for place in chosen[first : first + _CHUNK]]
             texts, moments, others = (torch.stack(column) for column in zip(*examples, strict=True))
             parts = [texts.sum(0), moments.sum(0), others.sum(0), texts.T @ texts, texts.T @ moments]
             totals = [total.add_(part) for total, part in zip(totals, parts, strict=True)] if first else parts
@@ -125,7 +125,7 @@ class _Sums(NamedTuple):
         return cls._make([len(chosen), *totals, torch.cat(sample)])
 
 
-def _example(dataset: Dataset, index: int, rng: np.random.Generator) -> tuple[Tensor, ...]:
+def _example(rng: np.random.Generator, dataset: Dataset, index: int) -> tuple[Tensor, ...]:
     """A query's sentence, its moment, and a stretch as long from anywhere in its video."""
     query, rate = dataset.queries[index], dataset.rates[index]
     length = dataset.store.length(query.vid)
