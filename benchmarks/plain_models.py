@@ -13,6 +13,7 @@ from benchmarks import plain
 from vtgfast import Assignment, Pyramid, nn
 from vtgfast.models import Model
 from vtgfast.models.mq.adapter import Adapter, time_features
+from vtgfast.reference.bilstm import gather_frames
 
 Form = Callable[..., Any]
 
@@ -49,7 +50,10 @@ def published_copy(model: Model) -> Model:
     return model
 
 
-def _bilstm(module: nn.BiLSTM, x: Tensor, lengths: Tensor) -> tuple[Tensor, tuple[Tensor, None]]:
+def _bilstm(
+    module: nn.BiLSTM, x: Tensor, lengths: Tensor, source: Tensor | None = None
+) -> tuple[Tensor, tuple[Tensor, None]]:
+    x = x if source is None else gather_frames(x, source)  # PyTorch's LSTM does its own projection
     weights, hidden = list(module.parameters()), module.hidden_size
     for layer in range(module.num_layers):
         x = F.dropout(x, module.dropout, module.training and layer > 0)
@@ -58,7 +62,10 @@ def _bilstm(module: nn.BiLSTM, x: Tensor, lengths: Tensor) -> tuple[Tensor, tupl
     return x, (torch.stack([x[torch.arange(len(x)), lengths - 1, :hidden], x[:, 0, hidden:]]), None)
 
 
-def _unmasked_bilstm(module: nn.BiLSTM, x: Tensor, lengths: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+def _unmasked_bilstm(
+    module: nn.BiLSTM, x: Tensor, lengths: Tensor, source: Tensor | None = None
+) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    x = x if source is None else gather_frames(x, source)
     start = [x.new_zeros(2 * module.num_layers, len(x), module.hidden_size)] * 2
     options = module.num_layers, module.dropout, module.training, True, True
     output, h_n, c_n = torch.lstm(x, start, list(module.parameters()), True, *options)

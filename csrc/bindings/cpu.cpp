@@ -131,7 +131,7 @@ void word_gate_backward(const py::tuple& inputs, const py::tuple& saved, const p
 }
 
 cpu::BiLstm unpack_bilstm(const py::tuple& inputs, const py::tuple& saved, bool training) {
-  require_count("inputs", inputs, 10);
+  if (inputs.size() != 10) require_count("inputs", inputs, 11);  // `source` may be left out
   require_count("saved", saved, training ? 4 : 0);
   const Tensor x = floats("x", inputs[0], {kAny, kAny, kAny}), w_hh = floats("w_hh", inputs[3], {kAny, kAny});
   require_elements("x", x);
@@ -139,6 +139,13 @@ cpu::BiLstm unpack_bilstm(const py::tuple& inputs, const py::tuple& saved, bool 
   cpu::BiLstm op{};
   op.batch = x.size(0), op.frame_count = x.size(1), op.width = x.size(2), op.hidden = w_hh.size(1);
   op.x = x.data<float>();
+  op.x_rows = op.batch * op.frame_count;
+  if (inputs.size() == 11 && !inputs[10].is_none()) {
+    const Tensor source("source", inputs[10], Device::kCpu, Dtype::kInt64, {kAny, kAny});
+    require_elements("source", source);
+    op.batch = source.size(0), op.frame_count = source.size(1), op.source = source.data<int64_t>();
+    require_between("source", op.source, source.numel(), 0, op.x_rows - 1);
+  }
   op.lengths = lengths_or_null(inputs[1], op.batch, op.frame_count);
   for (size_t direction = 0; direction < 2; ++direction) {
     const size_t first = 2 + 4 * direction;
@@ -171,8 +178,9 @@ void bilstm_backward(const py::tuple& inputs, const py::tuple& saved, const py::
       data_or_null("grad_output", upstream[0], {op.batch, op.frame_count, 2 * op.hidden}),
       data_or_null("grad_h_n", upstream[1], {2, op.batch, op.hidden}),
       data_or_null("grad_c_n", upstream[2], {2, op.batch, op.hidden})};
+  const Tensor x = floats("x", inputs[0], {kAny, kAny, kAny});
   cpu::BiLstmGradients targets{};
-  targets.x = data_or_null("grad_x", grads[0], {op.batch, op.frame_count, op.width});
+  targets.x = data_or_null("grad_x", grads[0], {x.size(0), x.size(1), op.width});
   for (size_t direction = 0; direction < 2; ++direction) {
     const size_t first = 1 + 3 * direction;
     targets.w_ih[direction] = data_or_null("grad_w_ih", grads[first], {4 * op.hidden, op.width});

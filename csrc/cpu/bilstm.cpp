@@ -5,6 +5,7 @@
 // Steps are taken in chunks that stay in cache. All threads share a chunk's large products. Its recurrence is
 // cut by direction and by sample, so that no step waits at a barrier.
 #include <numeric>
+#include <optional>
 #include <vector>
 
 #include "cpu/gemm.h"
@@ -60,6 +61,8 @@ class Schedule {
   // Group g has the ranks g, g + groups and so on, which gives each group long samples and short ones.
   int64_t members(int64_t step, int64_t group) const { return divide_up(active(step) - group, groups); }
 
+  int64_t frame(int64_t direction, int64_t row) const { return frames_[direction][row]; }
+
   // A [B, T, stride] array in the order of one direction's rows.
   template <typename Float>
   RowsOf<Float> pick(int64_t direction, Float* data, int64_t stride) const {
@@ -73,6 +76,49 @@ class Schedule {
  private:
   const BiLstm& op_;
   std::vector<int64_t> samples_, starts_, frames_[2];
+};
+
+// The rows of x that real frames show, where a `source` may name a row many times. Each is multiplied by w_ih
+// once, and the backward pass sums the gradients of its frames' gates before it multiplies those.
+class SharedRows {
+ public:
+  SharedRows(const BiLstm& op, const Schedule& schedule)
+      : op_(op), places_(op.batch * op.frame_count), stride_(round_up(8 * op.hidden, 16) | 16) {
+    std::vector<int64_t> place_of(op.x_rows, -1);
+    for (int64_t sample = 0; sample < op.batch; ++sample) {
+      const int64_t first = sample * op.frame_count;
+      for (int64_t frame = first; frame < first + schedule.length(sample); ++frame) {
+        int64_t& place = place_of[op.source[frame]];
+        if (place < 0) {
+          place = count();
+          rows_.push_back(op.source[frame]);
+        }
+        places_[frame] = place;
+      }
+    }
+    memory_.emplace(count() * stride_ + 8 * op.hidden);
+    prefer_huge_pages(memory_->data(), count() * stride_);
+  }
+
+  int64_t count() const { return static_cast<int64_t>(rows_.size()); }
+
+  // The shared rows of an array that has the shape of x.
+  template <typename Float>
+  RowsOf<Float> pick(Float* data) const {
+    return {data, op_.width, rows_.data()};
+  }
+
+  // What x adds to the gates, or the gradient of that, for each shared row; and the same for each frame.
+  Rows gates(int64_t direction) const { return {memory_->data() + direction * 4 * op_.hidden, stride_}; }
+  Rows gates_by_frame(int64_t direction) const { return {gates(direction).data, stride_, places_.data()}; }
+
+  void clear() const { std::fill_n(memory_->data(), count() * stride_, 0.0f); }
+
+ private:
+  const BiLstm& op_;
+  std::vector<int64_t> rows_, places_;
+  int64_t stride_;
+  std::optional<Scratch> memory_;
 };
 
 // w_hh of both directions: transposed for the forward pass, as it is for the backward one.
@@ -201,15 +247,26 @@ void bilstm_forward(const BiLstm& op, const BiLstmResults<float>& results, int t
   prefer_huge_pages(results.output, op.batch * op.frame_count * 2 * hidden);
   zero_padding(op, schedule, results.output, 2 * hidden, threads);
 
+  const auto project = [&](int direction, ConstRows x, int64_t rows, Rows gates) {
+    gemm({rows, gate_count, op.width}, plain(x), transposed({op.w_ih[direction], op.width}),
+         write_into(gates, bias[direction]), threads);
+  };
+  std::optional<SharedRows> shared;
+  if (op.source) {
+    shared.emplace(op, schedule);
+    for (int direction = 0; direction < 2; ++direction)
+      project(direction, shared->pick(op.x), shared->count(), shared->gates(direction));
+  }
+
   for (const Range steps : schedule.chunks) {
     const int64_t first_row = schedule.row(steps.begin), rows = schedule.row(steps.end) - first_row;
     Rows gates[2];
     for (int direction = 0; direction < 2; ++direction) {
       gates[direction] = training ? Rows{op.gates[direction], gate_count}.from(first_row)
                                   : Rows{unsaved.data(), gate_count}.from(direction * rows);
-      gemm({rows, gate_count, op.width}, plain(schedule.pick(direction, op.x, op.width).from(first_row)),
-           transposed({op.w_ih[direction], op.width}), write_into(gates[direction], bias[direction]),
-           threads);
+      if (!shared) {
+        project(direction, schedule.pick(direction, op.x, op.width).from(first_row), rows, gates[direction]);
+      }
     }
 
     parallel_for(schedule.threads, 2 * schedule.groups, [&](int64_t task) {
@@ -220,6 +277,8 @@ void bilstm_forward(const BiLstm& op, const BiLstmResults<float>& results, int t
       for (int64_t step = steps.begin; step < steps.end && schedule.members(step, group) > 0; ++step) {
         const int64_t members = schedule.members(step, group), leader = schedule.row(step) + group;
         const Rows own = every(groups, gates[direction].from(leader - first_row));
+        for (int64_t m = 0, row = leader; shared && m < members; ++m, row += groups)
+          std::copy_n(shared->gates_by_frame(direction)[schedule.frame(direction, row)], gate_count, own[m]);
         const auto add = [own](int64_t m, int64_t j, Vec sums, int lanes) {
           add_to(own[m] + j, sums, lanes);
         };
@@ -251,9 +310,11 @@ void bilstm_backward(const BiLstm& op, const BiLstmResults<const float>& upstrea
     if (upstream.c_n) std::copy_n(upstream.c_n + offset, hidden, c);
   });
   if (grads.x) {
-    prefer_huge_pages(grads.x, op.batch * op.frame_count * width);
-    parallel_for(threads_for(8 * op.batch * op.frame_count * width, threads), op.batch, [&](int64_t sample) {
-      std::fill_n(grads.x + sample * op.frame_count * width, op.frame_count * width, 0.0f);
+    prefer_huge_pages(grads.x, op.x_rows * width);
+    const int parts = threads_for(8 * op.x_rows * width, threads);
+    parallel_for(parts, parts, [&](int64_t part) {
+      const Range rows = share(op.x_rows, parts, part, 1);
+      std::fill_n(grads.x + rows.begin * width, rows.size() * width, 0.0f);
     });
   }
   for (int direction = 0; direction < 2; ++direction) {
@@ -262,6 +323,20 @@ void bilstm_backward(const BiLstm& op, const BiLstmResults<const float>& upstrea
     if (grads.w_ih[direction]) std::fill_n(grads.w_ih[direction], gate_count * width, 0.0f);
     if (grads.w_hh[direction]) std::fill_n(grads.w_hh[direction], gate_count * hidden, 0.0f);
   }
+
+  const auto project_back = [&](int direction, Rows grad_gates, int64_t rows, const auto& pick,
+                                bool accumulate) {
+    if (grads.w_ih[direction]) {
+      gemm({gate_count, width, rows}, transposed(grad_gates), plain(pick(op.x)),
+           {{grads.w_ih[direction], width}, accumulate, nullptr}, threads);
+    }
+    if (grads.x) {
+      gemm({rows, width, gate_count}, plain(grad_gates), plain({op.w_ih[direction], width}),
+           add_into(pick(grads.x)), threads);
+    }
+  };
+  std::optional<SharedRows> shared;
+  if (op.source) shared.emplace(op, schedule).clear();
 
   // Each row has the gradient of its gates, then the h before it. One more cache line keeps the rows of a
   // tile from falling into the same sets of the cache.
@@ -297,6 +372,12 @@ void bilstm_backward(const BiLstm& op, const BiLstmResults<const float>& upstrea
     parallel_for(schedule.threads, 2, [&](int64_t direction) {
       if (grads.bias[direction])
         add_column_sums(grad_gates[direction], rows, gate_count, grads.bias[direction]);
+      for (int64_t row = 0; shared && row < rows; ++row) {
+        float* sums = shared->gates_by_frame(direction)[schedule.frame(direction, first_row + row)];
+        const float* own = grad_gates[direction][row];
+        for_each_vector(gate_count,
+                        [&](int64_t j, int lanes) { add_to(sums + j, load(own + j, lanes), lanes); });
+      }
     });
     const bool accumulate = chunk != schedule.chunks.rbegin();
     // The first step has no h before it.
@@ -308,16 +389,13 @@ void bilstm_backward(const BiLstm& op, const BiLstmResults<const float>& upstrea
              plain(own.from(skipped, gate_count)), {{grads.w_hh[direction], hidden}, accumulate, nullptr},
              threads);
       }
-      if (grads.w_ih[direction]) {
-        gemm({gate_count, width, rows}, transposed(own),
-             plain(schedule.pick(direction, op.x, width).from(first_row)),
-             {{grads.w_ih[direction], width}, accumulate, nullptr}, threads);
-      }
-      if (grads.x) {
-        gemm({rows, width, gate_count}, plain(own), plain({op.w_ih[direction], width}),
-             add_into(schedule.pick(direction, grads.x, width).from(first_row)), threads);
-      }
+      const auto pick = [&](auto* data) { return schedule.pick(direction, data, width).from(first_row); };
+      if (!shared) project_back(direction, own, rows, pick, accumulate);
     }
+  }
+  for (int direction = 0; shared && direction < 2; ++direction) {
+    const auto pick = [&](auto* data) { return shared->pick(data); };
+    project_back(direction, shared->gates(direction), shared->count(), pick, false);
   }
 }
 

@@ -42,6 +42,10 @@ struct BiLstm {
   const float* b_ih[2];                       // [4 H]
   const float* b_hh[2];                       // [4 H]
 
+  // With a `source`, x is [x_rows, D], and each frame is the row that it names. Otherwise x_rows is B T.
+  const int64_t* source;  // [B, T], each in [0, x_rows); or null
+  int64_t x_rows;
+
   // Written by the forward pass for the backward one, real frames first. All null at inference.
   float* gates[2];  // [B T, 4 H], after their sigmoid or tanh
   float* cells[2];  // [B T, H]

@@ -19,7 +19,7 @@ GATE = zeros((B, T, D), (B, N, Q), (D, D), (D, Q), D, D, (D, Q), D)
 GATE_INPUTS = GATE + zeros((B, T), (B, N), dtype=torch.bool)
 GATE_SAVED = zeros((B, T, D), (B, N, 2 * D), (B, T, N))
 WEIGHTS = zeros((4 * H, D), (4 * H, H), 4 * H)
-LSTM_INPUTS = [GATE[0], torch.tensor([2, 1]), *[*WEIGHTS, WEIGHTS[2]] * 2]
+LSTM_INPUTS = [GATE[0], torch.tensor([2, 1]), *[*WEIGHTS, WEIGHTS[2]] * 2, None]
 LSTM_RESULTS = zeros((B, T, 2 * H), (2, B, H), (2, B, H))
 LSTM_SAVED = zeros((B, T, 4 * H), (B, T, 4 * H), (B, T, H), (B, T, H))
 SEARCH = zeros((B, T), (B, T)) + zeros((B, T), dtype=torch.bool)
@@ -115,6 +115,17 @@ def test_lengths_out_of_range(kernels, name, length):
     groups[0][1][1] = length
     with pytest.raises(ValueError, match=f"lengths must lie between 0 and {T}, but one is {length}"):
         call(kernels, name, groups)
+
+
+@pytest.mark.parametrize("name", ["bilstm_forward", "bilstm_backward"])
+def test_an_lstms_source_is_checked(kernels, name):
+    groups, source = groups_of(name), torch.full((B, T), B * T - 1)
+    groups[0][10] = source
+    call(kernels, name, groups)
+    outside = [(bad, ValueError, "source must lie between 0 and 5") for bad in (source + 1, -source)]
+    for groups[0][10], error, message in [*spoiled(source), *outside]:
+        with pytest.raises(error, match=message):
+            call(kernels, name, groups)
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,50 @@ def test_the_module_matches_a_packed_lstm(target):
     torch.testing.assert_close(module(x), theirs(x))
 
 
+@pytest.mark.parametrize(
+    ("shape", "lengths", "hidden"),
+    [((5, 9), [9, 0, 4, 1, 9], 13), ((2, 3), None, 1), ((2, 3), [0, 0], 4), ((40, 24), None, 32)],
+    ids=["ragged", "even", "empty", "chunks-and-threads"],
+)
+def test_a_source_is_a_gather(target, shape, lengths, hidden):
+    torch.manual_seed(0)
+    module = vtgfast.nn.BiLSTM(10, hidden, 2).to(target.device)
+    x, source = torch.randn(4, 7, 10), torch.randint(21, shape)
+    x[3] = torch.nan  # only the padding names these
+    if lengths:
+        source[torch.arange(shape[1]) >= torch.tensor(lengths)[:, None]] = 27
+    x, source = x.to(target.device).requires_grad_(), source.to(target.device)
+    results = []
+    for output, states in (module(x, lengths, source=source), module(x.flatten(0, 1)[source], lengths)):
+        total = sum(part.sin().sum() for part in (output, *states))
+        results.append((output, states, torch.autograd.grad(total, [x, *module.parameters()])))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+    with torch.no_grad():
+        torch.testing.assert_close(module(x, lengths, source=source)[0], results[0][0])
+
+
+def test_a_source_passes_opcheck():
+    module, x = vtgfast.nn.BiLSTM(3, 4), torch.randn(1, 5, 3, requires_grad=True)
+    arguments = x, torch.tensor([2, 1]), list(module.parameters()), 0.0, True, None, torch.randint(5, (2, 3))
+    torch.library.opcheck(torch.ops.vtgfast.bilstm.default, arguments)
+
+
+@pytest.mark.parametrize(
+    ("source", "error", "message"),
+    [
+        ([[0]], TypeError, "source must be a tensor"),
+        (torch.zeros(1, 2), TypeError, "source must hold int64"),
+        (torch.tensor([0]), ValueError, "source must have shape"),
+        (torch.tensor([[0, 6]]), ValueError, "source must lie between 0 and 5, but one is 6"),
+        (torch.tensor([[-1, 0]]), ValueError, "but one is -1"),
+        (torch.tensor([[0], [1]]), ValueError, "lengths must"),
+    ],
+)
+def test_a_wrong_source_is_named(source, error, message):
+    with pytest.raises(error, match=message):
+        vtgfast.nn.BiLSTM(3, 4)(torch.zeros(2, 3, 3), [2], source=source)
+
+
 def test_lengths_of_zero_give_zeros(target):
     module, x = _module_and_input(target)
     x = torch.full_like(x, torch.nan).requires_grad_()

@@ -31,16 +31,19 @@ class BiLSTM(torch.nn.Module):
             torch.nn.init.uniform_(weight, -bound, bound)
 
     def forward(
-        self, x: Tensor, lengths: Tensor | Sequence[int] | None = None
+        self, x: Tensor, lengths: Tensor | Sequence[int] | None = None, *, source: Tensor | None = None
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """`output, (h_n, c_n)`. Lengths come in any order, and a length of 0 gives zeros.
 
         Shapes: x [B, T, input_size]; lengths [B]; output [B, T, 2 * hidden_size], zero in the padding;
         h_n and c_n [2 * num_layers, B, hidden_size].
+
+        With `source` [B, T], the input is `x.flatten(0, 1)[source]`, and x may have another batch and length.
+        On a CPU, a frame that is named several times is multiplied by the first layer's weights once.
         """
         weights = [getattr(self, name) for name in self._weight_names]
         output, h_n, c_n = bilstm(
-            x, lengths, weights, self.input_size, self.hidden_size, self.dropout, self.training
+            x, lengths, weights, self.input_size, self.hidden_size, self.dropout, self.training, source
         )
         return output, (h_n, c_n)
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from vtgfast.ops import backends, checks
 from vtgfast.ops.fused import FusedOp, public_op
-from vtgfast.reference.bilstm import WEIGHTS_PER_LAYER
+from vtgfast.reference.bilstm import WEIGHTS_PER_LAYER, gather_frames
 from vtgfast.reference.bilstm import bilstm as reference_bilstm
 
 
@@ -32,6 +32,7 @@ def bilstm(
     hidden_size: int,
     dropout: float,
     training: bool,
+    source: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`output, h_n, c_n` for `vtgfast.nn.BiLSTM`; `weights` is in the order of `weight_shapes`."""
     x = checks.features("x", x, ("B", "T", input_size))
@@ -42,24 +43,52 @@ def bilstm(
         checks.tensor(name, weight, shape, x)
         if weight.dtype != x.dtype and not will_be_cast:
             raise TypeError(f"x is {x.dtype}, but {name} is {weight.dtype}")
-    checked = checks.lengths("lengths", lengths, x)
-    return _bilstm(x, checked, weights, checks.fraction("dropout", dropout), training, backends.request.name)
+    if source is not None:
+        source = _check_source(source, x)
+    checked = checks.lengths("lengths", lengths, x if source is None else source)
+    rate = checks.fraction("dropout", dropout)
+    return _bilstm(x, checked, weights, rate, training, backends.request.name, source)
 
 
-def _reference(x: Tensor, lengths: Tensor | None, *weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return reference_bilstm(x, weights, lengths=lengths)
+def _check_source(source: object, x: Tensor) -> Tensor:
+    checked, rows = checks.tensor("source", source, ("B", "T"), x), x.shape[0] * x.shape[1]
+    if checked.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"source must hold int64 or int32, not {checked.dtype}")
+    if checked.numel() == 0:
+        return checked.long()
+    if rows == 0:
+        raise ValueError("source names frames, but x has none")
+    if not checked.is_cpu or type(checked) is not Tensor or torch.compiler.is_compiling():
+        return checked.long().clamp(0, rows - 1)  # looking would stall the device
+    for row in torch.stack(checked.aminmax()).tolist():
+        if not 0 <= row < rows:
+            raise ValueError(f"source must lie between 0 and {rows - 1}, but one is {row}")
+    return checked.long()
+
+
+def _reference(x: Tensor, lengths: Tensor | None, *rest: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    source = rest[WEIGHTS_PER_LAYER] if len(rest) > WEIGHTS_PER_LAYER else None
+    return reference_bilstm(x, rest[:WEIGHTS_PER_LAYER], lengths=lengths, source=source)
 
 
 _LAYER = FusedOp("bilstm", _reference)
 
 
 @public_op(
-    "bilstm(Tensor x, Tensor? lengths, Tensor[] weights, float dropout, bool training, str? backend) "
-    "-> (Tensor, Tensor, Tensor)"
+    "bilstm(Tensor x, Tensor? lengths, Tensor[] weights, float dropout, bool training, str? backend, "
+    "Tensor? source=None) -> (Tensor, Tensor, Tensor)"
 )
 def _bilstm(
-    x: Tensor, lengths: Tensor | None, weights: list[Tensor], dropout: float, training: bool, backend: Any
+    x: Tensor,
+    lengths: Tensor | None,
+    weights: list[Tensor],
+    dropout: float,
+    training: bool,
+    backend: Any,
+    source: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    if source is not None and not x.is_cpu:  # only the CPU's kernel shares work between equal frames
+        x, source = gather_frames(x, source), None
     num_layers = len(weights) // WEIGHTS_PER_LAYER
     if x.is_cuda and x.numel() and backends.choose("bilstm", x.device, x.dtype, backend) == "cudnn":
         cudnn = importlib.import_module("vtgfast.ops.cudnn.bilstm")
@@ -70,7 +99,8 @@ def _bilstm(
         if layer:
             x = F.dropout(x, dropout, training)
         own = weights[layer * WEIGHTS_PER_LAYER : (layer + 1) * WEIGHTS_PER_LAYER]
-        x, h, c = _LAYER(backend, [x, lengths, *(w if w.dtype == x.dtype else w.to(x.dtype) for w in own)])
+        inputs = [x, lengths, *(w if w.dtype == x.dtype else w.to(x.dtype) for w in own)]
+        x, h, c = _LAYER(backend, inputs if layer or source is None else [*inputs, source])
         last_h.append(h)
         last_c.append(c)
     return (x, h, c) if num_layers == 1 else (x, torch.cat(last_h), torch.cat(last_c))

@@ -16,11 +16,15 @@ def bilstm(
     lengths: Tensor | None = None,
     dropout: float = 0.0,
     training: bool = False,
+    source: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`output, h_n, c_n` of a bidirectional LSTM over the first `lengths[b]` frames of each row.
 
     `weights` is in `torch.nn.LSTM`'s order: for each layer and direction, w_ih, w_hh, b_ih, b_hh.
+    With `source` [B, T], frame t of row b is `x.flatten(0, 1)[source[b, t]]`.
     """
+    if source is not None:
+        x = gather_frames(x, source)
     mask = None
     if lengths is not None:
         mask = torch.arange(x.shape[1], device=x.device) < lengths.to(x.device)[:, None]
@@ -34,6 +38,11 @@ def bilstm(
         last_h += [ahead[1], back[1]]
         last_c += [ahead[2], back[2]]
     return x, torch.stack(last_h).to(x.dtype), torch.stack(last_c).to(x.dtype)
+
+
+def gather_frames(x: Tensor, source: Tensor) -> Tensor:
+    """The frames that `source` [B, T] names, counting through all of `x`, as [B, T, ...]."""
+    return x.flatten(0, 1).index_select(0, source.flatten()).view(*source.shape, *x.shape[2:])
 
 
 def _one_way(

@@ -1,4 +1,4 @@
-"""One layer. The inputs are x, lengths, and w_ih, w_hh, b_ih, b_hh for each direction."""
+"""One layer. The inputs are x, lengths, w_ih, w_hh, b_ih, b_hh for each direction, and perhaps source."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from vtgfast.ops.fused import Tensors
 
 def allocate(inputs: Any, training: bool) -> tuple[list[Tensor], list[Tensor]]:
     x, hidden = inputs[0], inputs[3].shape[1]
-    batch, frame_count, _ = x.shape
+    batch, frame_count = (inputs[10] if len(inputs) > 10 else x).shape[:2]
     state = (2, batch, hidden)
     outputs = [x.new_empty((batch, frame_count, 2 * hidden)), x.new_empty(state), x.new_empty(state)]
     # Each direction's gates, then each one's cells.
@@ -39,4 +39,4 @@ def backward(inputs: Any, saved: list[Tensor], grads: Tensors, needs: list[bool]
     )
     x, *weights = narrowed(found, inputs[0].dtype)
     ahead, back = (bias if bias is None else bias.clone() for bias in (weights[2], weights[5]))
-    return [x, None, *weights[:3], ahead, *weights[3:], back]
+    return [x, None, *weights[:3], ahead, *weights[3:], back, None][: len(inputs)]
