@@ -66,6 +66,13 @@ def seconds(call: Callable[[], object], device: torch.device) -> float:
     return clock() - began
 
 
+def ratio(rounds: list[list[float]]) -> tuple[float, str]:
+    """The median of each round's second time over its first; and as text, with their range."""
+    ratios = [second / first for first, second in rounds]
+    median = statistics.median(ratios)
+    return median, f"{median:.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--recipes", nargs="+", choices=BASELINES, default=list(BASELINES))
@@ -85,12 +92,11 @@ def main() -> int:
                 ("one query", inferences, QUERIES_A_ROUND, INFERENCE_BOUND),
             ):
                 rounds = [[seconds(call, device) for call in calls] for _ in range(1 + args.rounds)][1:]
-                ratios = [ours / baseline for baseline, ours in rounds]
                 baseline, ours = 1e3 * np.median(rounds, 0) / count
-                ratio = statistics.median(ratios)
-                over |= ratio > bound
-                note = f"({min(ratios):.2f} to {max(ratios):.2f})" + f", over {bound}" * (ratio > bound)
-                print(f"| `{name}` | {work} | {baseline:.1f} | {ours:.1f} | {ratio:.2f} {note} |", flush=True)
+                median, text = ratio(rounds)
+                over |= median > bound
+                note = f", over {bound}" if median > bound else ""
+                print(f"| `{name}` | {work} | {baseline:.1f} | {ours:.1f} | {text}{note} |", flush=True)
     return int(over)
 
 

@@ -108,7 +108,7 @@ def test_several_windows_keep_their_frames_and_ratings(move):
     videos = [np.broadcast_to(time[:14, None, None, None], (14, 2, 3, 1))] * count
     batch = collate(videos, [np.ones((1, 1))] * count, np.array([windows[2]] * count), CPU, 16, **labels)
     torch.manual_seed(0)
-    copy = moves.moved(batch, move(moves.covered(batch), batch.frame_mask, torch.rand(count, 16)))
+    copy = moves.moved(batch, move(moves.covered(batch), batch.frame_mask, torch.rand(count, 16))).gathered()
 
     shown = copy.frames[:, :14, 1, 2, 0]
     assert torch.equal(shown, copy.saliency[:, :14])

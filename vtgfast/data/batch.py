@@ -1,11 +1,40 @@
 """What a model is given."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from vtgfast.reference.bilstm import gather_frames
+
+
+@dataclasses.dataclass(frozen=True)
+class Repeats:
+    """Which of a batch's videos are the same, so that work that reads no query is done once for each."""
+
+    firsts: tuple[Tensor, Tensor] | None = None  # [U]: the first row of each, on the CPU and on the device
+    places: Tensor | None = None  # [B]: which of those each row shows
+
+    @classmethod
+    def among(cls, videos: Sequence[Hashable], device: torch.device) -> "Repeats":
+        """`videos` has a name for each row's."""
+        numbers: dict[Hashable, int] = {}
+        places = np.array([numbers.setdefault(video, len(numbers)) for video in videos], dtype=np.int64)
+        if len(numbers) == len(videos):
+            return cls()
+        firsts = torch.from_numpy(np.unique(places, return_index=True)[1].astype(np.int64))
+        return cls((firsts, _send(firsts, device)), _send(torch.from_numpy(places), device))
+
+    def drop(self, x: Tensor) -> Tensor:
+        """From a row for each query to a row for each distinct video."""
+        return x if self.firsts is None else x.index_select(0, self.firsts[not x.is_cpu])
+
+    def restore(self, x: Tensor) -> Tensor:
+        """And back."""
+        return x if self.places is None else x.index_select(0, self.places)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +53,15 @@ class Batch:
     salient: Tensor | None = None  # [B, T]: which of them count as highlights
     # [B, 3]: frames a second, the crop's first frame in its video, and frames from there to the video's end
     clock: Tensor | None = None
+    repeats: Repeats = Repeats()  # known only at inference
+    # [B, T], in shuffled copies: each frame's row in `frames.flatten(0, 1)`, which then holds the originals
+    source: Tensor | None = None
+
+    def gathered(self) -> "Batch":
+        """The same batch with no `source`: `frames` has each video in its own row and order."""
+        if self.source is None:
+            return self
+        return dataclasses.replace(self, frames=gather_frames(self.frames, self.source), source=None)
 
     def labels(self) -> tuple[Tensor, Tensor]:
         """`moments` and `windows`, which a loss cannot do without."""
@@ -33,7 +71,7 @@ class Batch:
 
     def per_video(self, x: Tensor) -> Tensor:
         """`x`, which has a row for each query, repeated if the batch holds several videos for each."""
-        copies = len(self.frames) // max(len(x), 1)
+        copies = len(self.frame_mask) // max(len(x), 1)
         return torch.cat([x] * copies) if copies > 1 else x
 
 
@@ -51,7 +89,7 @@ def collate(
     tensors = {
         name: torch.from_numpy(a if a.dtype == bool else a.astype(np.float32)) for name, a in more.items()
     }
-    optional = {name: _send(tensor, device) for name, tensor in tensors.items()}
+    optional: dict[str, Any] = {name: _send(tensor, device) for name, tensor in tensors.items()}
     return Batch(*_pad(videos, pad_to, device), *_pad(sentences, 1, device), **optional)
 
 

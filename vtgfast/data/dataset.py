@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vtgfast.data.batch import Batch, collate
+from vtgfast.data.batch import Batch, Repeats, collate
 from vtgfast.data.errors import InputError
 from vtgfast.data.features import FeatureStore
 from vtgfast.data.queries import Query
@@ -83,12 +83,15 @@ class Dataset:
             spare = max(0, length - self._max_frames)
             starts = np.linspace(0, spare, 1 + math.ceil(spare / (self._max_frames // 2))).round()
             crops += [Crop(index, int(start), int(start) + length - spare) for start in starts]
-        crops.sort(key=lambda crop: crop.stop - crop.start)
+        # The queries about one crop go side by side, so that they can share its work.
+        ranks = {vid: rank for rank, vid in enumerate(dict.fromkeys(query.vid for query in self.queries))}
+        crops.sort(key=lambda crop: (crop.stop - crop.start, ranks[self.queries[crop.query].vid], crop.start))
         for first in range(0, len(crops), size):
             group = crops[first : first + size]
             rows, starts, _ = np.array(group).T
             clock = np.stack([self.rates[rows], starts, self.durations[rows] * self.rates[rows] - starts], 1)
-            yield group, self._collate(group, None, device, clock=clock)
+            repeats = Repeats.among([self._shown(crop) for crop in group], device)
+            yield group, dataclasses.replace(self._collate(group, None, device, clock=clock), repeats=repeats)
 
     def report_labels(self, training: bool) -> None:
         """Say which windows the model cannot be given, or cannot answer, as they stand."""
@@ -165,6 +168,10 @@ class Dataset:
                     f"{frames} frames of features; each clip needs one"
                 )
 
+    def _shown(self, crop: Crop) -> tuple[str, int, int]:
+        """Equal for crops that hold the same frames."""
+        return self.queries[crop.query].vid, crop.start, crop.stop
+
     def _frames(self, crop: Crop) -> np.ndarray:
         vid, length = self.queries[crop.query].vid, int(self.lengths[crop.query])
         if self._order is None:
@@ -174,7 +181,9 @@ class Dataset:
     def _collate(
         self, crops: Sequence[Crop], moments: np.ndarray | None, device: torch.device, **more: np.ndarray
     ) -> Batch:
-        videos = [self._frames(crop) for crop in crops]
+        distinct = {self._shown(crop): crop for crop in crops}
+        frames = {shown: self._frames(crop) for shown, crop in distinct.items()}
+        videos = [frames[self._shown(crop)] for crop in crops]
         sentences = [self.sentences[crop.query] for crop in crops]
         return collate(
             videos, sentences, moments, device, self._max_frames if self.store.options.pad else 1, **more

@@ -79,6 +79,7 @@ class Backbone(Model, Generic[E]):
 
     def inputs(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """What the encoder reads of the videos, and the early match's logits."""
+        batch = batch.gathered()
         return (batch.frames, None) if self.match is None else self.match(batch)
 
 

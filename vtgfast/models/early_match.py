@@ -44,16 +44,17 @@ class EarlyMatch(torch.nn.Module):
         self.word_mean.copy_(mean)
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        mask = batch.frame_mask
-        frames = _centred(batch.frames, mask) * self.frame_scale
+        repeats = batch.repeats
+        mask = repeats.drop(batch.frame_mask)
+        frames = _centred(repeats.drop(batch.frames), mask) * self.frame_scale
+        change = torch.linalg.vector_norm(frames.diff(dim=1), dim=2) * frames.shape[2] ** -0.5
+        change = repeats.restore(F.pad(change * mask[:, 1:], (1, 1)))
+        position = repeats.restore((mask.cumsum(1) - 0.5) / mask.sum(1, keepdim=True))
+        projected = repeats.restore(self.frame(self.dropout(frames)))
+
         sentence = (_mean(batch.words, batch.word_mask) - self.word_mean) * self.word_scale
-        projected = self.frame(self.dropout(frames))
         product = projected * batch.per_video(self.sentence(self.dropout(sentence)))[:, None]
         logits = product.sum(2, dtype=torch.float32) * product.shape[2] ** -0.5
-
-        change = torch.linalg.vector_norm(frames.diff(dim=1), dim=2) * frames.shape[2] ** -0.5
-        change = F.pad(change * mask[:, 1:], (1, 1))
-        position = (mask.cumsum(1) - 0.5) / mask.sum(1, keepdim=True)
         cues = torch.stack([logits, change[:, :-1], change[:, 1:], 4 * position - 2], 2)
         return torch.cat([self.dropout(product), cues.to(product.dtype)], 2), logits
 

@@ -88,9 +88,9 @@ class SpanModel(Backbone[Encoding]):
         )
         words, (last_states, _) = self.query_lstm(self.word_projection(batch.words), word_lengths)
         words, sentence = map(batch.per_video, (words, torch.cat([last_states[-2], last_states[-1]], 1)))
-        frames, match = self.inputs(batch)
-        for lstm, gate in zip(self.video_lstms, self.gates, strict=True):
-            frames = gate(lstm(frames, frame_lengths)[0], words, frame_mask, word_mask)
+        frames, match = self._first_lstm(batch, frame_lengths)
+        for block, (lstm, gate) in enumerate(zip(self.video_lstms, self.gates, strict=True)):
+            frames = gate(lstm(frames, frame_lengths)[0] if block else frames, words, frame_mask, word_mask)
         return Encoding(frames=self.norm(frames), sentence=sentence, match=match)
 
     def align(self, batch: Batch) -> Batch:
@@ -153,6 +153,16 @@ class SpanModel(Backbone[Encoding]):
         windows[:, 0] = torch.where(single[:, None], whole, windows[:, 0])
         scores[:, 0] = scores[:, 0].masked_fill(single, 1)
         return Moments(windows, scores, evidence, inside=inside)
+
+    def _first_lstm(self, batch: Batch, lengths: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Its output, and the early match's logits."""
+        lstm, repeats = self.video_lstms[0], batch.repeats
+        if self.match is not None:
+            frames, match = self.inputs(batch)
+            return lstm(frames, lengths)[0], match
+        # It reads no query, so repeated videos share it, and a shuffled copy shares its input projection.
+        lengths = None if lengths is None else repeats.drop(lengths)
+        return repeats.restore(lstm(repeats.drop(batch.frames), lengths, source=batch.source)[0]), None
 
     def _seen(self, batch: Batch) -> Tensor:
         """The frames that a span may start or end on, [B, T]."""

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from vtgfast.data.batch import Repeats
 from vtgfast.models.mq.options import MQOptions
 from vtgfast.models.mq.temporal import TemporalLayer, position_codes
 from vtgfast.ops.normed_linear import normed_linear
@@ -36,13 +37,15 @@ class Adapter(torch.nn.Module):
         self.gate = torch.nn.Parameter(torch.zeros(layers - 1)) if layers > 1 else None
         self.temporal = TemporalLayer(width, options.heads, options.drop_path)
 
-    def forward(self, video: Tensor, mask: Tensor, text: Tensor, word_mask: Tensor, tap: Tap) -> Adapted:
+    def forward(
+        self, video: Tensor, mask: Tensor, text: Tensor, word_mask: Tensor, tap: Tap, repeats: Repeats
+    ) -> Adapted:
         """Shapes: video [B, T, layers, tokens, C]; text [B, L, layers, E]."""
         places, state = position_codes(mask, self.width), None
         class_tokens, sentences = [], []
         for layer in reversed(range(len(self.scale))):
             tokens, words = (
-                self.map_video(video[:, :, layer], mask),
+                repeats.restore(self.map_video(repeats.drop(video[:, :, layer]), repeats.drop(mask))),
                 self.query_map(text[:, :, layer].float()),
             )
             # One copy, since each view of `tokens` would send back a whole tensor of gradients.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vtgfast.data.batch import Batch
+from vtgfast.data.batch import Batch, Repeats
 from vtgfast.models.backbone import Backbone, Encoding, match_loss
 from vtgfast.models.interface import Moments
 from vtgfast.models.mq import decoding, losses
@@ -93,7 +93,10 @@ class MQModel(Backbone[MQEncoding]):
 
         # Unless its output goes on, the codebook only feeds a loss.
         needed = self.training or torch.is_grad_enabled() or self.options.codebook.output != "soft"
-        adapted = self.adapter(video, batch.frame_mask, text, word_mask, quantize if needed else _unchanged)
+        tap = quantize if needed else _unchanged
+        # The early match has already mixed the query in.
+        repeats = batch.repeats if self.match is None else Repeats()
+        adapted = self.adapter(video, batch.frame_mask, text, word_mask, tap, repeats)
         frames = adapted.frames.relu() if self.options.rectify else adapted.frames
         with torch.autocast(frames.device.type, enabled=False):
             words = torch.stack(adapted.words, 1).float()

@@ -19,7 +19,7 @@ class Matching(torch.nn.Module):
         self.hidden, self.output = torch.nn.Linear(2 * width, 2 * width), torch.nn.Linear(2 * width, 1)
 
     def forward(self, frames: Tensor, sentence: Tensor, lengths: Tensor | None) -> Tensor:
-        """Float32 logits [B, T], which mean nothing past `lengths`. Shapes: frames [B, T, D]; sentence [B, D]."""
+        """Float32 logits [B, T], meaningless past `lengths`. Shapes: frames [B, T, D]; sentence [B, D]."""
         B, T, _ = frames.shape
         # A CPU pays for every row, so it skips the padding. A GPU would only gain launches.
         rows = (

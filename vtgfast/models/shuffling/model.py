@@ -94,9 +94,11 @@ class Shuffling(Model):
 
 
 def _join(videos: list[Batch]) -> Batch:
-    """One batch of all the videos, for `encode`. They share their words, which stay as they are."""
+    """One batch of all the videos, for `encode`. They share their frames and their words."""
+    first = videos[0]
     if len(videos) == 1:
-        return videos[0]
-    fields = ("frames", "frame_mask", "frame_lengths")
-    frames, mask, lengths = (torch.cat([getattr(video, name) for video in videos]) for name in fields)
-    return Batch(frames, mask, lengths, videos[0].words, videos[0].word_mask, videos[0].word_lengths)
+        return first
+    sources = [moves.frame_numbers(video) if video.source is None else video.source for video in videos]
+    mask, lengths = first.frame_mask.repeat(len(videos), 1), first.frame_lengths.repeat(len(videos))
+    words = first.words, first.word_mask, first.word_lengths
+    return Batch(first.frames, mask, lengths, *words, source=torch.cat(sources))

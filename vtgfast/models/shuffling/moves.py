@@ -57,24 +57,23 @@ def rotate(inside: Tensor, mask: Tensor, draws: Tensor) -> Move:
 
 
 def moved(batch: Batch, move: Move) -> Batch:
-    """The copy, whose labels have followed their frames."""
-    B, T = move.source.shape
-    rows = (move.source + T * torch.arange(B, device=move.source.device)[:, None]).flatten()
-
-    def reorder(x: Tensor) -> Tensor:
-        return x.flatten(0, 1).index_select(0, rows).view(x.shape)
-
+    """The copy, whose labels have followed their frames. Its `source` only names the frames."""
     labels = _labels(batch)
     first = labels[:, :, 0].long()
     labels = labels + (move.destination.gather(1, first) - first)[:, :, None]
     return dataclasses.replace(
         batch,
-        frames=reorder(batch.frames),
+        source=move.source + frame_numbers(batch)[:, :1],
         moments=labels[:, 0],
         windows=labels[:, 1:],
-        saliency=None if batch.saliency is None else reorder(batch.saliency),
-        salient=None if batch.salient is None else reorder(batch.salient),
+        saliency=None if batch.saliency is None else batch.saliency.gather(1, move.source),
+        salient=None if batch.salient is None else batch.salient.gather(1, move.source),
     )
+
+
+def frame_numbers(batch: Batch) -> Tensor:
+    """The `source` that moves nothing."""
+    return torch.arange(batch.frame_mask.numel(), device=batch.frame_mask.device).view_as(batch.frame_mask)
 
 
 def _labels(batch: Batch) -> Tensor:
