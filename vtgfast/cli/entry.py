@@ -2,20 +2,26 @@
 
 import argparse
 import contextlib
-import importlib
-import importlib.util
 import logging
 import sys
 from collections.abc import Iterator, Sequence
 
 from vtgfast._version import __version__
+from vtgfast.cli import audit, check, convert, evaluate, extract, find, import_, info, predict, profile, train
 from vtgfast.data.errors import InputError
 
-_MODULES = "train predict evaluate convert check audit extract find import_ profile info"
 COMMANDS = {
-    name.rstrip("_"): importlib.import_module(f"vtgfast.cli.{name}")
-    for name in _MODULES.split()
-    if importlib.util.find_spec(f"vtgfast.cli.{name}")
+    "train": train,
+    "predict": predict,
+    "evaluate": evaluate,
+    "convert": convert,
+    "check": check,
+    "audit": audit,
+    "extract": extract,
+    "find": find,
+    "import": import_,
+    "profile": profile,
+    "info": info,
 }
 
 
