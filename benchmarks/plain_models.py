@@ -1,7 +1,8 @@
 """Copies of a model in which plain PyTorch stands in for every fused op that training uses."""
 
 import copy
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,6 +34,8 @@ def plain_copy(model: Model, gate: Form | None = None, normed_linear: Form = pla
             module.forward = partial(_pyramid, module)
         elif isinstance(module, Adapter) and module.token_pool is not None:
             module.map_video = partial(_map_video, module, normed_linear)
+        elif isinstance(module, torch.nn.Dropout):
+            module.forward = partial(_dropout, module)
     return model
 
 
@@ -47,7 +50,20 @@ def published_copy(model: Model) -> Model:
             module.forward = partial(_unfolded_gate, module)
         elif isinstance(module, Adapter):
             module.map_video = module.map_video_unfused
+        elif isinstance(module, torch.nn.Dropout):
+            del module.forward
     return model
+
+
+def _draw_keep(shape: Sequence[int], rate: float) -> Tensor:
+    """Eight channels a draw, which is several times faster than PyTorch's own dropout."""
+    count = math.prod(shape)
+    draws = torch.randint(-(2**63), 2**63 - 1, ((count + 7) // 8,)).view(torch.uint8)
+    return draws[:count].view(*shape) >= round(256 * rate)
+
+
+def _dropout(module: torch.nn.Dropout, x: Tensor) -> Tensor:
+    return x * (_draw_keep(x.shape, module.p) * (1 / (1 - module.p))) if module.training and module.p else x
 
 
 def _bilstm(
@@ -56,7 +72,8 @@ def _bilstm(
     x = x if source is None else gather_frames(x, source)  # PyTorch's LSTM does its own projection
     weights, hidden = list(module.parameters()), module.hidden_size
     for layer in range(module.num_layers):
-        x = F.dropout(x, module.dropout, module.training and layer > 0)
+        if layer and module.training:
+            x = x * (_draw_keep(x.shape, module.dropout) * (1 / (1 - module.dropout)))
         x = plain.two_one_way_lstms(weights[8 * layer : 8 * layer + 8], x, lengths)
     # The models read only the top layer's last states.
     return x, (torch.stack([x[torch.arange(len(x)), lengths - 1, :hidden], x[:, 0, hidden:]]), None)
@@ -105,10 +122,7 @@ def _map_video(module: Any, form: Form, x: Tensor, mask: Tensor) -> Tensor:
         norm, dropout, linear = module.video_map[first : first + 3]
         keep, rate = None, 0.0
         if module.training:
-            # Eight channels a draw, which is several times faster than PyTorch's own dropout.
-            shape = torch.Size((*x.shape[:3], len(norm.weight)))
-            draws = torch.randint(-(2**63), 2**63 - 1, (shape.numel() // 8,)).view(torch.uint8)
-            keep, rate = draws.view(shape) >= round(256 * dropout.p), dropout.p
+            keep, rate = _draw_keep((*x.shape[:3], len(norm.weight)), dropout.p), dropout.p
         weights = norm.weight, norm.bias, linear.weight, linear.bias
         x = form(x.relu_() if first else x, *weights, extra=extra, keep=keep, dropout=rate)
     return x

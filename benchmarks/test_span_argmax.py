@@ -20,7 +20,7 @@ def all_pairs(start, end, penalty):
     return pair // start.shape[1], pair % start.shape[1], score
 
 
-@pytest.mark.parametrize(("B", "T"), [(32, 7200), (32, 240), (1, 30)])
+@pytest.mark.parametrize(("B", "T"), [(256, 72000), (32, 7200), (32, 240), (1, 30)])
 def test_span_argmax(contest, B, T):
     start, end = torch.randn(2, B, T).log_softmax(-1)
     rivals = {
@@ -31,6 +31,7 @@ def test_span_argmax(contest, B, T):
         penalty = torch.full((T, T), -torch.inf).tril()
         rivals["all pairs"] = partial(all_pairs, start, end, penalty)
         rivals["all pairs, compiled"] = partial(compiled(all_pairs), start, end, penalty)
-    headline = f"span_argmax, T {T}" * (T >= 240)
-    job = Job("`span_argmax`", f"B {B}, T {T}", bytes_read=2 * start.nbytes, headline=headline)
+    headline = f"span_argmax, T {T}" * (B == 32)
+    from_memory = 2 * start.nbytes if start.nbytes > 2**26 else 0  # the others fit a cache
+    job = Job("`span_argmax`", f"B {B}, T {T}", bytes_read=from_memory, headline=headline)
     contest(job, partial(vtgfast.span_argmax, start, end), rivals)
