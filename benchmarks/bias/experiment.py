@@ -85,7 +85,9 @@ def table(title: str, results: dict[str, list[dict[str, Any]]]) -> str:
         cells = (_spread([one[epoch][metric] for one in runs]) for epoch, metric in columns)
         lines.append([f"`{name}`", str(len(runs)), *cells])
     for name, scores in next(iter(results.values()))[0]["baselines"].items():
-        lines.append([f"Blind: {name}", "", *(f"{scores[metric]:.1f}" for _, metric in columns)])
+        lines.append(
+            [f"Blind: {name.replace('_', ' ')}", "", *(f"{scores[metric]:.1f}" for _, metric in columns)]
+        )
     header, *body = (f"| {' | '.join(line)} |" for line in lines)
     return "\n".join([header, "|---" * len(lines[0]) + "|", *body])
 
