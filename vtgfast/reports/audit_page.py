@@ -57,12 +57,13 @@ _TITLE = "Does the model look at the video?"
 def write_audit(path: PathLike, audit: Audit) -> None:
     about = f": {_count(audit.queries, 'query', 'queries')} in {_count(audit.videos, 'video', 'videos')}"
     notes = tag("ul", (tag("li", note) for note in audit.notes), class_="muted") if audit.notes else None
+    labels = None if audit.labels == audit.subject else (" on ", _path(audit.labels))
     tone = f"--tone: var(--{_tone(audit)})"
     write_page(
         path,
         f"Audit of {audit.subject}",
         tag("h1", _TITLE),
-        tag("p", _path(audit.subject), " on ", _path(audit.labels), about, class_="muted"),
+        tag("p", _path(audit.subject), labels, about, class_="muted"),
         tag("section", tag("p", audit.sentence), notes, class_="verdict", style=tone),
         _section("Scores", _scores(audit)),
         _section("Moment lengths", _lengths(audit.lengths)) if audit.lengths else None,
@@ -106,7 +107,8 @@ def _scores(audit: Audit) -> Iterator[Content]:
         yield _muted(
             f"Each video was cut into pieces of {_count(audit.scrambling.frames, 'frame', 'frames')}, which "
             "were put in another order. Queries and labels stayed, so a model that follows the picture loses "
-            "its score, and one that follows the words keeps it."
+            "its score, and one that reads only the words keeps it. A drop does not rule out a shortcut: a "
+            "model that picks the place by the words, and only the edges by the picture, drops too."
         )
 
 
@@ -163,7 +165,9 @@ def _maps(maps: Maps, training_labels: str | None) -> Iterator[Content]:
     )
     if maps.named:
         yield tag("h3", "Your words"), tag("div", map(_map, maps.named), class_="maps")
-    yield tag("h3", "The most biased words" if maps.biased else "No word is in enough videos to rank")
+    yield tag(
+        "h3", "The most biased words" if maps.biased else "No common word is more biased than all queries"
+    )
     if maps.biased and not any(entry.stands_out for entry in maps.biased):
         yield _muted("None of them stands out from all queries by more than chance would.")
     yield tag("div", map(_map, [maps.overall, *maps.biased]), class_="maps")
@@ -192,7 +196,7 @@ def _map(entry: WordMap) -> Element:
 def _examples(examples: Sequence[Example]) -> Iterator[Content]:
     yield _muted(
         "Queries at even steps from the best answered to the worst, so failures get their share.",
-        " Each curve runs from its least value to its greatest." if examples[0].answer.curve else None,
+        " Curves are scaled to fill their lane." if examples[0].answer.curve else None,
     )
     colours = {"Truth": "green", "Answer": "blue"}
     yield plots.legend(

@@ -56,6 +56,7 @@ def test_weights_missing_values_and_too_few_videos():
         ((0.5, -1, 2), 0.1, 500, "ignores"),
         ((0, 0, 0), 0, 10, "ignores"),
         ((0, 0, 0), 0.5, 10, "unclear"),
+        ((-5, -7, -3), 0.5, 500, "unclear"),
         ((8, -2, 18), 0.5, 40, "unclear"),
         ((40, None, None), 1, 4, "unclear"),
     ],
@@ -112,3 +113,12 @@ def test_maps_rank_a_planted_word_first_and_no_other_stands_out():
     assert (absent.queries, np.sum(absent.density), absent.hits) == (0, 0, None)
     assert (repeated.videos, repeated.hits, repeated.stands_out) == (1, None, False)
     assert np.sum(maps.overall.density) == pytest.approx(1)
+
+
+def test_a_common_word_with_the_usual_map_does_not_crowd_out_a_biased_one():
+    # A third of all moments are at the start, and so are those of "a"; of "enters", two thirds are.
+    starts = [0 if row % 3 == 0 else 20 + row % 7 * 10 for row in range(900)]
+    enters = {*range(0, 30, 3), *range(1, 15, 3)}
+    texts = [f"{'a' if row < 600 else 'the'} {'enters' * (row in enters)}" for row in range(900)]
+    queries = [Query(i, f"v{i:03}", texts[i], 100, ((start, start + 10),)) for i, start in enumerate(starts)]
+    assert [(entry.word, entry.stands_out) for entry in map_words(queries).biased] == [("enters", False)]

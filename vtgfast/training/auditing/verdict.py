@@ -42,6 +42,8 @@ def judge_run(
         if drop.value >= LITTLE * real:
             return "looks", f"The model looks at the video: {scores}, {'and' if beats else 'but'} {rank}."
         return "looks_little", f"The model makes little use of the video: {scores}, and {rank}."
+    if drop.high < 0:
+        return "unclear", f"The model reads the video, but does better when it is scrambled: {scores}."
     # No resample shows a drop that none of the n videos has, though 3 in n unseen ones may.
     if changed == 0 or max(drop.high, 300 / videos) < LITTLE * real:
         return "ignores", f"The model ignores the video: {scores}, {'though' if beats else 'and'} {rank}."

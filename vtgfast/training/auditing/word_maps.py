@@ -24,11 +24,11 @@ def map_words(queries: Sequence[Query], named: Sequence[str] = ()) -> Maps:
             rows_of[word].append(row)
     places = _Places(queries, sum(len(rows) >= FEWEST_VIDEOS for rows in rows_of.values()))
     # A word of nearly every query has the map of them all.
-    floors = {word: places.floor(rows) for word, rows in rows_of.items() if len(rows) < 0.9 * len(queries)}
-    biased = sorted(filter(floors.get, floors), key=lambda word: (-floors[word], word))[:BIASED_WORDS]
+    biases = {word: places.bias(rows) for word, rows in rows_of.items() if len(rows) < 0.9 * len(queries)}
+    biased = [word for _, word in sorted((-bias, word) for word, bias in biases.items() if bias)]
     return Maps(
         places.map(None, list(range(len(queries)))),
-        [places.map(word, rows_of[word]) for word in biased],
+        [places.map(word, rows_of[word]) for word in biased[:BIASED_WORDS]],
         [places.map(word, rows_of[word]) for word in named],
     )
 
@@ -40,13 +40,19 @@ class _Places:
         self._ious = grid_ious(queries)
         self._overall = self._hit_rate(list(range(len(queries))))
 
-    def floor(self, rows: list[int]) -> float:
-        """Chernoff's lower bound on the hit rate, counting videos, so that a rare word's luck ranks low."""
-        if not (rate := self._hit_rate(rows)):
+    def bias(self, rows: list[int]) -> float:
+        """0 for a hit rate no higher than that of all queries, and above 1 if it is higher beyond chance.
+
+        Up to 1 it is the share of the evidence which that takes. Above, it is 1 plus Chernoff's lower bound
+        on the rate. Both count videos, so that a rare word's luck ranks low.
+        """
+        rate = self._hit_rate(rows)
+        if rate is None or self._overall is None or rate <= self._overall:
             return 0.0
-        lower = rate * np.arange(1, 1000) / 1000
+        lower = np.linspace(max(self._overall, 1e-6), rate, 1000)
         divergence = sum(p * np.log(p / q) for p, q in ((rate, lower), (1 - rate, 1 - lower)) if p)
-        return float(lower[np.argmax(len(set(self._video[rows])) * divergence <= self._surprise)])
+        evidence = len(set(self._video[rows])) * divergence / self._surprise
+        return float(evidence[0] if evidence[0] <= 1 else 1 + lower[np.argmax(evidence <= 1)])
 
     def map(self, word: str | None, rows: list[int]) -> WordMap:
         density = np.zeros((STEPS, STEPS))
@@ -62,7 +68,7 @@ class _Places:
             (density / max(1, density.sum())).tolist(),
             None if rate is None else (start, end),
             None if rate is None else round(100 * rate, 2),
-            self._overall is not None and self.floor(rows) > self._overall,
+            self.bias(rows) > 1,
         )
 
     def _hit_rate(self, rows: list[int]) -> float | None:
