@@ -51,7 +51,7 @@ class _Places:
             return 0.0
         lower = np.linspace(max(self._overall, 1e-6), rate, 1000)
         divergence = sum(p * np.log(p / q) for p, q in ((rate, lower), (1 - rate, 1 - lower)) if p)
-        evidence = len(set(self._video[rows])) * divergence / self._surprise
+        evidence = len(set(self._video[rows])) * np.asarray(divergence) / self._surprise
         return float(evidence[0] if evidence[0] <= 1 else 1 + lower[np.argmax(evidence <= 1)])
 
     def map(self, word: str | None, rows: list[int]) -> WordMap:
