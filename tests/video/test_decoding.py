@@ -20,6 +20,7 @@ CONTAINERS = {
     "a.flv": {"options": {"bf": "0"}},
     "mpeg4.avi": {"codec": "mpeg4"},
     "b-frames.avi": {"options": {"x264-params": "b-adapt=0:bframes=3"}},
+    "mpeg4-b-frames.avi": {"codec": "mpeg4", "options": {"bf": "2"}},
     "raw.h264": {},
 }
 
@@ -37,19 +38,16 @@ def on_screen(times, fps, count):
 @pytest.mark.parametrize("name", CONTAINERS)
 def test_each_sample_is_the_frame_on_screen(tmp_path, name):
     path = write_video(tmp_path / name, numbered(83), **CONTAINERS[name])
-    slack = 2 if name == "b-frames.avi" else 0  # AVI does not record the decoder's delay
     for fps, count in ((0.25, 3), (1, 9), (3, 25), (25, 208)):
         numbers, duration = sampled(path, fps)
-        assert duration == pytest.approx(8.3, abs=0.01 + slack / 10)
-        assert numbers[:count] == pytest.approx(on_screen(np.arange(83) / 10, fps, count), abs=slack)
-        assert numbers == sorted(numbers)
-        assert slack or len(numbers) == count
+        assert duration == pytest.approx(8.3, abs=0.01)
+        assert numbers == on_screen(np.arange(83) / 10, fps, count)
     assert sampled(path, 1, first=5)[0] == sampled(path, 1)[0][5:]
     with open_video(str(path)) as video:
         assert video.estimate_duration() == pytest.approx(8.3, abs=0.31)
     with open_video(str(path)) as video:
         numbers = [number_of(frame) for _, frame in video.between(5.95, 6.3)]
-    assert numbers == pytest.approx([59, 60, 61, 62], abs=slack)
+    assert numbers == [59, 60, 61, 62]
 
 
 @pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".ts"])

@@ -169,6 +169,8 @@ class VideoFile:
                 self._reached = max(self._reached, ticks * base.numerator / base.denominator)
             if packet.stream.index != stream.index:
                 continue
+            if self._format == "avi":  # it has no display times, and FFmpeg's guesses run late
+                packet.pts = packet.dts
             if self._format in _JUMPING_CLOCK and packet.dts is not None:
                 if previous is not None:
                     if -0.5 < (packet.dts + shift - previous) * packet.time_base < _CLOCK_JUMP:
