@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from tests.support.videos import numbered, write_colours, write_video
+from vtgfast.cli import main
 from vtgfast.data import InputError
 from vtgfast.data.store import Store
 from vtgfast.video import extract, writing
@@ -82,6 +83,74 @@ def test_only_new_and_changed_videos_are_extracted(tmp_path, videos, clip):
     extract(tmp_path / "moved", tmp_path / "fresh", encoder=clip, fps=2)
     assert contents(out) == contents(tmp_path / "fresh")
     assert loose_files(out) == []
+
+
+@pytest.mark.parametrize("carry", [shutil.copytree, shutil.move])
+def test_a_store_goes_along_with_its_videos(tmp_path, videos, clip, call, carry):
+    (old := tmp_path / "old").mkdir()
+    videos.rename(old / "videos")
+    extract(old / "videos", tmp_path / "elsewhere", encoder=clip)
+    assert extract(old / "videos", (tmp_path / "elsewhere").rename(old / "s")).extracted == []
+    whole = contents(old / "s")
+    carry(old, new := tmp_path / "new")
+    os.utime(new / "videos/a/x.mp4", (1, 1))
+    found, errors = call("find", "a red screen", new / "s", "--top", 1, "--cut", new / "clips")
+    assert (found[0]["video"], "warning" in errors) == (str(new / "videos/a/x.mp4"), False)
+    assert extract(new / "videos", new / "s").extracted == []
+    assert contents(new / "s") == whole
+    assert loose_files(new / "s") == []
+
+
+def test_no_two_videos_share_an_array_and_none_is_left_over(tmp_path, videos, clip):
+    extract(videos, out := tmp_path / "s", encoder=clip)
+    red, old, new = contents(out)["a/x.mp4"], videos / "a/x.mp4", videos / "b/x.mp4"
+    old.replace(new)
+    assert extract(videos, out).extracted == []
+    shutil.copy2(new, old)
+    extract(videos, out)
+    write_colours(old, ("white", 1))
+    extract(videos, out)
+    assert contents(out)["b/x.mp4"] == red
+    assert loose_files(out) == []
+
+
+def test_a_store_learns_where_its_encoder_has_gone(tmp_path, videos, clip, call):
+    extract(videos, out := tmp_path / "s", encoder=shutil.copytree(clip, tmp_path / "model"))
+    moved = (tmp_path / "model").rename(tmp_path / "moved")
+    assert "give its place as --encoder" in call("extract", videos, "--out", out, status=2)[1]
+    extract(videos, out, encoder=moved)
+    assert Store(out).encoding.encoder == str(moved)
+
+
+def test_a_store_of_version_1_is_read(tmp_path):
+    """Spelled out, since a round trip would follow any change of the format."""
+    (tmp_path / "store.json").write_text(
+        '{"format": "vtgfast-store", "version": 1, "encoder": "a/b", "fingerprint": "0", "fps": 2,'
+        ' "width": 3, "layers": 0, "tokens": 0, "token_width": 0, "added_later": 1}'
+    )
+    (record := tmp_path / "videos/11258b8dd71870fe892b.json").parent.mkdir()
+    record.write_text(
+        '{"source": "/films/a.mp4", "duration": 0.9, "frames": 2, "array": "a-1", "size": 5,'
+        ' "modified_ns": 6, "digest": "7", "relative": "../a.mp4"}'
+    )
+    (tmp_path / "videos/._a.json").write_bytes(b"\0\5\x16\7")  # as a Mac leaves on a memory stick
+    (tmp_path / "pooled").mkdir()
+    np.save(tmp_path / "pooled/a-1.npy", np.eye(2, 3, dtype="<f2"))
+    assert contents(tmp_path) == {"a.mp4": [[1, 0, 0], [0, 1, 0]]}
+    assert Store(tmp_path).record_path("/films/a.mp4") == record
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse some of these names")
+def test_odd_names(tmp_path, clip, capsys):
+    names = ["-a b#?%d.mp4", "new\nline.mp4", "concat:a|b.mp4", "x" * 250 + ".mp4", "caf\udce9.mp4"]
+    for name in names:
+        shutil.copy(write_colours(tmp_path / "v/日本.mp4", ("red", 1)), tmp_path / "v" / name)
+    store, clips = str(tmp_path / "st\udce9"), tmp_path / "clips"
+    extract(tmp_path / "v", store, encoder=clip)
+    assert main(["extract", str(tmp_path / "v"), "--out", store]) == 0
+    assert main(["find", "a red screen", store, "--top", "9", "--cut", str(clips)]) == 0
+    assert len(capsys.readouterr().out.splitlines()) == 2 + 6
+    assert len(os.listdir(clips)) == 6
 
 
 def test_damage_to_a_store_is_named_and_mended(tmp_path, videos, clip):
@@ -227,7 +296,6 @@ def test_ranks_share_the_files_out(tmp_path, videos, clip, call, monkeypatch):
 
 
 def test_writers_of_the_same_videos_take_turns(tmp_path, videos, clip):
-
     files, encoder = list(map(str, videos.glob("*/x.mp4"))), Encoder(clip, torch.device("cpu"))
     update(tmp_path / "alone", files, encoder, 1, 0)
     with ThreadPoolExecutor(3) as pool:

@@ -75,7 +75,8 @@ def test_a_store_needs_neither_options_nor_its_videos(tmp_path, videos, clip, ca
     write_colours(videos / "all red.mp4", ("blue", 1))
     assert "all red.mp4 has changed" in call("find", "a red screen", tmp_path / "s")[1]
     shutil.rmtree(videos)
-    assert places(call("find", "a red screen", tmp_path / "s", "--top", 3)[0]) == RED
+    found, errors = call("find", "a red screen", tmp_path / "s", "--top", 3)
+    assert (places(found), "long.mp4 is gone" in errors) == (RED, True)
     assert "no clip of moment 1" in call("find", "a red screen", tmp_path / "s", "--cut", videos, status=1)[1]
 
 
@@ -95,6 +96,22 @@ def test_a_packed_store_gives_the_same_and_follows_changes(tmp_path, videos, cli
     assert places(find("a yellow screen", store, top=1)) == [("blue.mp4", 0, 3)]
 
 
+def test_a_pack_follows_videos_that_swap_names(tmp_path, videos, clip, monkeypatch):
+    monkeypatch.setattr(shelves, "PACKED_VIDEOS", 2)
+    extract(videos, store := tmp_path / "s", encoder=clip)
+    assert places(find("a white screen", store, top=1)) == [("white.mp4", 0, 5)]
+    for old, new in (("white", "spare"), ("grey", "white"), ("spare", "grey")):
+        (videos / f"{old}.mp4").rename(videos / f"{new}.mp4")
+        extract(videos, store)
+    assert places(find("a white screen", store, top=1)) == [("grey.mp4", 0, 5)]
+
+
+def test_damaged_features_are_no_empty_result(tmp_path, videos, clip, call):
+    extract(videos / "blue.mp4", tmp_path / "s", encoder=clip)
+    np.load(next(tmp_path.glob("s/pooled/*")), "r+")[1] = np.nan
+    assert "blue.mp4 hold NaN" in call("find", "a blue screen", tmp_path / "s", status=2)[1]
+
+
 def test_a_broken_video_is_skipped(videos, clip, call):
     found, errors = call(
         "find", "a red screen", videos / "all red.mp4", __file__, "--encoder", clip, status=1
@@ -112,6 +129,8 @@ def test_mistakes_get_one_message(tmp_path, videos, clip, siglip, call):
         (("purple haze",), "knows no word"),
         (("red", "--top", 0), "--top must be"),
         (("red", "--max-length", 0), "--max-length must be"),
+        (("red", "--max-length", 0.5), "a frame lasts 1 s"),
+        ((video,), "where the query belongs"),
         (("red", "--fps", 3), "was made with 1"),
         (("red", "--text", clip), "--text is for a --run"),
         (("red", "--encoder", siglip), "another encoder"),
@@ -147,6 +166,9 @@ def test_cut_saves_each_moment(tmp_path, videos, clip, call):
             assert container.duration / 1e6 == pytest.approx(moment["end"] - moment["start"], abs=0.01)
             colours = [frame.to_ndarray(format="rgb24").mean((0, 1)) for frame in container.decode(video=0)]
         assert np.abs(np.array(colours) - (220, 30, 30)).max() < 8
+    again = "find", "a white screen", videos, "--encoder", clip, "--top", 1, "--cut", tmp_path / "clips"
+    assert "also holds 3 clips from before" in call(*again)[1]
+    assert len(os.listdir(tmp_path / "clips")) == 4
 
 
 @pytest.mark.parametrize(("name", "offset", "turns"), [("a.mp4", 0, 1), ("a.mkv", 20, 0), ("a.ts", 20, 0)])

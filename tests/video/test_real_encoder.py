@@ -1,13 +1,14 @@
 """The default encoder on the sample videos. The sentences' windows are model-labelled."""
 
 import pytest
+import torch
 
 pytest.importorskip("av", reason="needs the video extra")
 hub = pytest.importorskip("huggingface_hub", reason="needs the video extra")
 
 from benchmarks.video.splice import iou, read_parts, splice  # noqa: E402
 from vtgfast.video import Library, find  # noqa: E402
-from vtgfast.video.encoders import DEFAULT_ENCODER  # noqa: E402
+from vtgfast.video.encoders import DEFAULT_ENCODER, Encoder  # noqa: E402
 
 CARS = [(4.4, 8.3), (14.5, 19.0), (25.2, 27.8)]  # when one is in the picture of car-detection.mp4
 
@@ -30,6 +31,12 @@ def hits(videos, parts, folder):
 def test_the_first_five_parts_cut_short(videos, tmp_path):
     parts = [(name, start, min(end, start + 4), query) for name, start, end, query in read_parts()[:5]]
     assert hits(videos, parts, tmp_path) >= 4
+
+
+@pytest.mark.full
+def test_the_fingerprint_that_stores_hold_has_not_changed(videos):
+    """A new transformers that fused or dropped weights would disown every store."""
+    assert Encoder(DEFAULT_ENCODER, torch.device("cpu")).fingerprint == "63f20c6464a50e331604"
 
 
 @pytest.mark.full

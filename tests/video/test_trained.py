@@ -14,6 +14,7 @@ import pytest
 from tests.support.videos import COLOURS, write_colours
 from vtgfast import training
 from vtgfast.cli import main
+from vtgfast.data import InputError
 from vtgfast.video import Library, extract, extraction, find
 
 PAGE = (Path(__file__).parents[2] / "docs/your-videos.md").read_text(encoding="utf-8")
@@ -109,6 +110,8 @@ def test_layers_go_from_extract_to_find(tmp_path, home, siglip):
     )
     (best,) = find(RED, home / "new.mp4", run=tmp_path / "run", top=1)
     assert (best.start, best.end) == pytest.approx((6, 10), abs=1.5)
+    with pytest.raises(InputError, match="extract a store with --layers 2"):
+        find(RED, home / "store", run=tmp_path / "run")
 
 
 def test_a_run_with_no_matcher_is_ranked_by_the_encoder(tmp_path, home, haystack, call):
@@ -126,10 +129,13 @@ def test_what_a_run_cannot_search_is_refused(tmp_path, home, haystack, clip, sig
         ((RED, tmp_path / "other", *run), "another encoder than the run"),
         ((RED, video, *run, "--encoder", clip), "another encoder"),
         ((RED, tmp_path / "faster", *run), "trained on 1"),
+        ((RED, video, *run, "--fps", 3), "trained on 1"),
         (("purple haze", haystack, *run), "knows no word"),
         ((RED, haystack, "--run", tmp_path), "not a run folder"),
     ]:
-        assert message in call("find", *arguments, status=2)[1]
+        errors = call("find", *arguments, status=2)[1]
+        assert message in errors
+        assert "to extract" not in errors
 
 
 def test_a_run_on_word_vectors_needs_a_word_that_it_knows(tmp_path, home, haystack, call):

@@ -8,6 +8,7 @@ from vtgfast.cli import common
 from vtgfast.video import ranks
 from vtgfast.video.encoders import DEFAULT_ENCODER
 from vtgfast.video.extraction import DEFAULT_FPS, counted
+from vtgfast.video.paths import printable
 
 SKIPPED = 1  # the exit status when a video was broken
 
@@ -42,9 +43,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         common.print_json(dataclasses.asdict(done))
     elif not arguments.dry_run:
-        print(f"{done.store}: {_summary(done)}")
+        print(f"{printable(done.store)}: {_summary(done)}")
     elif not done.estimated_bytes:
-        print(f"{done.store}: nothing to extract")
+        print(f"{printable(done.store)}: nothing to extract")
     return SKIPPED if done.skipped else 0
 
 

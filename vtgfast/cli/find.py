@@ -8,6 +8,7 @@ from vtgfast import video
 from vtgfast.cli import common
 from vtgfast.cli.extract import SKIPPED, add_encoding
 from vtgfast.reports.moments import clock
+from vtgfast.video.paths import printable
 from vtgfast.video.search import DEFAULT_MAX_LENGTH, DEFAULT_TOP
 
 log = logging.getLogger(__name__)
@@ -42,17 +43,10 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         common.print_json([dataclasses.asdict(moment) for moment in moments])
     elif moments:
-        rows = [[_printable(m.video), clock(m.start), clock(m.end), f"{m.score:.3f}"] for m in moments]
+        rows = [[printable(m.video), clock(m.start), clock(m.end), f"{m.score:.3f}"] for m in moments]
         common.print_table([["video", "start", "end", "score"], *rows])
     else:
         log.info("no moment was found")
     if arguments.report:
         log.info("the page is %s", arguments.report)
-    if arguments.cut and moments:
-        log.info("the clips are in %s", arguments.cut)
     return SKIPPED if library.skipped else 0
-
-
-def _printable(path: str) -> str:
-    """A file's name may hold control characters, or bytes that are no text."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in path)

@@ -60,6 +60,7 @@ class Video:
     size: int
     modified_ns: int
     digest: str
+    relative: str = ""  # the source from the store's folder, with forward slashes; empty if there is no way
 
 
 _Record = TypeVar("_Record", Encoding, Video)
@@ -92,7 +93,7 @@ class Store:
     @functools.cached_property
     def videos(self) -> dict[str, Video]:
         """By id, in order. An id is the file's path from the deepest folder that holds them all."""
-        records = sorted(map(read_video, self.folder.glob("videos/*.json")), key=lambda video: video.source)
+        records = sorted(map(read_video, self.record_paths()), key=lambda video: video.source)
         paths = [re.split(r"[/\\]" if video.source[1:2] == ":" else "/", video.source) for video in records]
         shared = len(os.path.commonprefix([path[:-1] for path in paths]))  # noqa: RUF071 (lists of parts)
         return {"/".join(path[shared:]): video for path, video in zip(paths, records, strict=True)}
@@ -115,6 +116,22 @@ class Store:
                 return self.videos[found[0]]
         return None
 
+    def locate(self, video: Video) -> str:
+        """Where its file is now: beside the store as before, if the two were moved or copied together."""
+        if video.relative and video.relative != self.relative(video.source):
+            beside = os.path.normpath(os.path.join(self._real_folder, video.relative))
+            if os.path.isfile(beside) and os.path.getsize(beside) == video.size:
+                return beside
+        return video.source
+
+    def relative(self, source: str) -> str:
+        """What a record of the file at `source` holds as `relative`."""
+        folder, name = os.path.split(source)
+        try:
+            return Path(os.path.relpath(os.path.realpath(folder), self._real_folder), name).as_posix()
+        except ValueError:  # on another drive
+            return ""
+
     def pooled(self, video: Video) -> np.ndarray:
         """[frames, width], memory-mapped."""
         return self._array("pooled", video, self.encoding.width)
@@ -131,6 +148,14 @@ class Store:
 
     def record_path(self, source: str) -> Path:
         return self.folder / "videos" / f"{key_of(source)}.json"
+
+    def record_paths(self) -> list[Path]:
+        # A copy made on a Mac may put a hidden file of its own beside each.
+        return list(self.folder.glob("videos/[!.]*.json"))
+
+    @functools.cached_property
+    def _real_folder(self) -> str:
+        return os.path.realpath(self.folder)
 
     @functools.cached_property
     def _by_name(self) -> dict[str, list[tuple[str, tuple[str, str]]]]:
@@ -152,7 +177,7 @@ class Store:
                 raise ValueError(f"it is {array.dtype} {array.shape}, not float16 {shape}")
         except (OSError, ValueError, EOFError, OverflowError, TokenError) as error:
             reason = getattr(error, "strerror", None) or error
-            raise InputError(f"{path}: damaged ({reason}); extract {video.source} again") from None
+            raise InputError(f"{path}: damaged ({reason}); extract {self.locate(video)} again") from None
         return array
 
 
@@ -186,7 +211,7 @@ def _parse(kind: type[_Record], content: dict[str, Any], path: Path) -> _Record:
     """Unknown keys are passed over, so that a later release may add some within one version."""
     values: dict[str, Any] = {}
     for field in dataclasses.fields(kind):
-        value: Any = content.get(field.name)
+        value: Any = content.get(field.name, None if field.default is dataclasses.MISSING else field.default)
         fits = type(value) is field.type or (field.type is float and type(value) is int)
         if fits and field.type is not str and field.name != "modified_ns":
             fits = 0 <= value < math.inf

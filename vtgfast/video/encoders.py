@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import math
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -157,6 +158,19 @@ class Encoder:
             mean, std = torch.tensor(0.0), torch.tensor(1.0)
         scale = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
         return framing, (scale / std).to(self.device), (-mean / std).to(self.device)
+
+
+def is_gone(name: str) -> bool:
+    """Whether a recorded encoder was a folder, and is no longer there."""
+    return os.path.isabs(name) and not os.path.isdir(name)
+
+
+def recorded_encoder(encodings: Sequence[Encoding]) -> str:
+    """The first name that still leads to the encoder that they share."""
+    for encoding in encodings:
+        if not is_gone(encoding.encoder):
+            return encoding.encoder
+    raise InputError(f"the encoder is no longer in {encodings[0].encoder}; give its place as --encoder")
 
 
 def _fingerprint(model: Any) -> str:

@@ -16,7 +16,7 @@ from vtgfast.data.files import PathLike
 from vtgfast.data.store import Store, Video, is_store
 from vtgfast.training.devices import pick_device
 from vtgfast.video import writing
-from vtgfast.video.encoders import DEFAULT_ENCODER, Encoder
+from vtgfast.video.encoders import DEFAULT_ENCODER, Encoder, is_gone, recorded_encoder
 from vtgfast.video.extra import require_extra
 from vtgfast.video.paths import absolute, as_list, video_files
 
@@ -67,7 +67,7 @@ def extract(
     writing.require_room_for_store(folder := Path(out))
     if is_store(folder):
         made = Store(folder).encoding
-        encoder, fps = encoder or made.encoder, fps or made.fps
+        encoder, fps = encoder or recorded_encoder([made]), fps or made.fps
         layers = made.layers if layers is None else layers
     model = Encoder(encoder or DEFAULT_ENCODER, pick_device(device))
     return update(folder, files, model, fps or DEFAULT_FPS, layers or 0, dry_run, rank, world_size)[0]
@@ -121,6 +121,8 @@ def update(
         return result, videos
 
     store = store or _agreeing(writing.create_store(folder, encoding), encoder, fps, layers)
+    if is_gone(store.encoding.encoder):
+        writing.rename_encoder(store, encoder.name)
     for source, video in plan.moved.items():
         videos[source.given] = writing.relink(store, video, source)
     pipeline = Pipeline(store, encoder, bar=rank == 0)

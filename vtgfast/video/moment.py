@@ -3,6 +3,7 @@
 import dataclasses
 
 from vtgfast.reports.moments import clock
+from vtgfast.video.paths import printable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,4 +16,4 @@ class Moment:
     score: float
 
     def __str__(self) -> str:
-        return f"{clock(self.start)} - {clock(self.end)}  {self.score:.3f}  {self.video}"
+        return f"{clock(self.start)} - {clock(self.end)}  {self.score:.3f}  {printable(self.video)}"

@@ -39,6 +39,15 @@ def video_files(paths: Sequence[str]) -> list[str]:
     return list(found.values())
 
 
+def has_video_name(path: str) -> bool:
+    return _VIDEO_NAME.fullmatch(os.path.basename(path)) is not None
+
+
+def printable(path: str) -> str:
+    """A file's name may hold control characters, or bytes that are no text."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in path)
+
+
 def absolute(path: str) -> str:
     """Links keep the names that the user knows them by, unless a `..` after one would change the file."""
     plain, real = os.path.abspath(path), os.path.realpath(path)
@@ -68,5 +77,5 @@ def _walk(top: str) -> Iterator[str]:
         seen.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for name in sorted(files):
-            if _VIDEO_NAME.fullmatch(name):
+            if has_video_name(name):
                 yield os.path.join(folder, name)

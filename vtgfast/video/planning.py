@@ -1,6 +1,7 @@
 """What an extraction has to do, and whether it fits."""
 
 import dataclasses
+import functools
 import heapq
 import logging
 import math
@@ -19,6 +20,7 @@ from vtgfast.data.store import Encoding, Store, Video
 from vtgfast.video import writing
 from vtgfast.video.decoding import BrokenVideo, frame_count, open_video
 from vtgfast.video.encoders import Encoder
+from vtgfast.video.paths import absolute
 from vtgfast.video.writing import Source
 
 log = logging.getLogger(__name__)
@@ -49,7 +51,7 @@ def make_plan(
     files: Sequence[str], store: Store | None, encoding: Encoding, rank: int, world_size: int
 ) -> Plan:
     plan, mine = Plan(), set(share_out(files, world_size)[rank])
-    twins = _Twins(store) if store else None
+    twins = _Twins(store, files) if store else None
     row_bytes = 2 * sum(math.prod(row) for row in writing.row_shapes(encoding).values())
     for file in tqdm(files, "reading headers", leave=False, disable=None, delay=1):
         into = plan if file in mine else Plan()  # the others' files count only for the disk
@@ -57,7 +59,10 @@ def make_plan(
             source = Source.of(file)
             video = writing.stored(store, store.record_path(source.path)) if store else None
             if store and video and source.matches(video) and writing.is_whole(store, video):
-                into.current[file] = video
+                if video.relative == store.relative(source.path):
+                    into.current[file] = video
+                else:  # the store has moved
+                    into.moved[source] = video
             elif twins and (twin := twins.take(source)):
                 into.moved[source] = twin
             else:
@@ -108,24 +113,32 @@ def in_bytes(count: float) -> str:
     return f"{count / 1000**power:,.{1 if power else 0}f} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
+def _shared_ending(one: str, other: str) -> int:
+    return len(os.path.commonprefix([one[::-1], other[::-1]]))  # noqa: RUF071 (letters will do)
+
+
 class _Twins:
     """Finds the stored video that a file is the same as, byte for byte, after a move or a touch."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._by_size: dict[int, list[Video]] | None = None
+    def __init__(self, store: Store, files: Sequence[str]) -> None:
+        self._store, self._files = store, files
+
+    @functools.cached_property
+    def _by_size(self) -> dict[int, dict[Video, str]]:
+        """With each one's place now. A file that is being extracted keeps its own record."""
+        given, table = set(map(absolute, self._files)), defaultdict[int, dict[Video, str]](dict)
+        for video in writing.all_stored(self._store):
+            own = video.source in given
+            table[video.size][video] = video.source if own else self._store.locate(video)
+        return table
 
     def take(self, source: Source) -> Video | None:
-        if self._by_size is None:
-            self._by_size = defaultdict(list)
-            for path in self._store.folder.glob("videos/*.json"):
-                if video := writing.stored(self._store, path):
-                    self._by_size[video.size].append(video)
         alike = self._by_size[source.size]
-        free = [v for v in alike if not os.path.exists(v.source) or os.path.samefile(v.source, source.path)]
+        free = [v for v, at in alike.items() if not os.path.exists(at) or os.path.samefile(at, source.path)]
         digest = source.digest() if free else None
-        for video in sorted(free, key=lambda video: video.source != source.path):
+        # Of identical files, each takes the record whose path ends most like its own.
+        for video in sorted(free, key=lambda video: -_shared_ending(video.source, source.path)):
             if video.digest == digest and writing.is_whole(self._store, video):
-                alike.remove(video)
+                del alike[video]
                 return video
         return None

@@ -13,6 +13,7 @@ from vtgfast.data.files import PathLike, replacing
 from vtgfast.reports.moments import Card, Timeline, write_moments_page
 from vtgfast.video.clips import write_clip
 from vtgfast.video.decoding import BrokenVideo, open_video
+from vtgfast.video.extraction import counted
 from vtgfast.video.moment import Moment
 from vtgfast.video.paths import plain_stem
 from vtgfast.video.pictures import Painter
@@ -29,15 +30,20 @@ _PREVIEW_CRF = 30
 
 def save_clips(folder: Path, moments: Sequence[Moment]) -> dict[str, str]:
     """Gives the videos that could not be cut, with the reason."""
-    failed = {}
+    failed, saved = {}, set()
     for rank, moment in enumerate(tqdm(moments, "cutting", leave=False, disable=None, delay=1), 1):
         path = folder / f"{rank:02}_{plain_stem(moment.video)}_{moment.start:.1f}-{moment.end:.1f}.mp4"
         try:
             with replacing(path) as partial, open(partial, "wb") as file:
                 write_clip(file, moment.video, moment.start, moment.end)
+            saved.add(path)
         except BrokenVideo as error:
             log.warning("no clip of moment %d: %s", rank, error)
             failed[moment.video] = error.reason
+    if saved:
+        log.info("saved %s in %s", counted(len(saved), "clip"), folder)
+    if earlier := set(folder.glob("[0-9][0-9]*_*-*.mp4")) - saved:
+        log.warning("%s also holds %s from before", folder, counted(len(earlier), "clip"))
     return failed
 
 

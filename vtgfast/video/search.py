@@ -18,14 +18,14 @@ from vtgfast.reports.moments import Timeline
 from vtgfast.training.devices import pick_device
 from vtgfast.training.loaded import LoadedRun
 from vtgfast.video import extraction
-from vtgfast.video.encoders import DEFAULT_ENCODER, Encoder
+from vtgfast.video.encoders import DEFAULT_ENCODER, Encoder, recorded_encoder
 from vtgfast.video.extra import require_extra
 from vtgfast.video.hits import Hit, Search
 from vtgfast.video.moment import Moment
-from vtgfast.video.paths import as_list, cache_folder, video_files
+from vtgfast.video.paths import as_list, cache_folder, has_video_name, video_files
 from vtgfast.video.shelves import Shelf, whole_store
 from vtgfast.video.trained import search_shelf
-from vtgfast.video.writing import Source, stored
+from vtgfast.video.writing import Source
 from vtgfast.video.zero_shot import ZeroShot
 
 log = logging.getLogger(__name__)
@@ -112,7 +112,7 @@ class Library:
                 break
             moments.append(moment)
             if name not in curves:
-                _warn_if_changed(shelf.store, video)
+                _warn_if_stale(shelf.store, video)
                 curves[name] = video.duration, functools.partial(search.curve, hit.video)
             if len(moments) == top:
                 break
@@ -130,6 +130,12 @@ class Library:
     def _searches(self, query: str, max_length: float | None) -> Sequence[Search]:
         """A query that cannot be encoded is refused before any video is extracted."""
         if self._run is None:
+            slowest = min([store.encoding.fps for store in self._stores] or [self._files_fps])
+            if max_length and max_length * slowest < 1 - 1e-9:
+                raise InputError(
+                    f"--max-length {max_length:g}: a frame lasts {1 / slowest:g} s; shorter moments need a "
+                    "higher --fps"
+                )
             vector = self._encoder.sentence(query)
             return [ZeroShot(shelf, vector, max_length or DEFAULT_MAX_LENGTH) for shelf in self._shelves]
         self._run.require_sentence(query, self._text)
@@ -143,21 +149,19 @@ class Library:
         """A video that is on two shelves counts from the one that finds it first."""
         owners: dict[str, Shelf] = {}
         for hit, shelf, search in ranked:
-            if owners.setdefault(shelf.video(hit.video)[1].source, shelf) is shelf:
+            if owners.setdefault(os.path.realpath(shelf.video(hit.video)[0]), shelf) is shelf:
                 yield hit, shelf, search
 
     @property
     def _encodings(self) -> list[Encoding]:
-        """The run's first, as it decides the rate."""
         trained = [self._run.encoding] if self._run and self._run.encoding else []
         return trained + [store.encoding for store in self._stores]
 
     @functools.cached_property
     def _encoder(self) -> Encoder:
-        names = [encoding.encoder for encoding in self._encodings] or [DEFAULT_ENCODER]
-        present = (name for name in names if not os.path.isabs(name) or os.path.isdir(name))
-        if (name := self._encoder_name or next(present, None)) is None:
-            raise InputError(f"the encoder is no longer in {names[0]}; give its place as --encoder")
+        name = self._encoder_name or (
+            recorded_encoder(self._encodings) if self._encodings else DEFAULT_ENCODER
+        )
         encoder = Encoder(name, self._device)
         for store in self._stores:
             encoder.require_made(store.encoding, store.folder)
@@ -174,10 +178,14 @@ class Library:
             raise InputError("no video could be read" if self._files else "the store has no videos")
         return shelves
 
-    def _extracted(self) -> list[Shelf]:
-        fps, layers = self._fps or next((e.fps for e in self._encodings), extraction.DEFAULT_FPS), 0
+    @property
+    def _files_fps(self) -> float:
         if self._run:
-            fps, layers = self._fps or self._run.features.fps, next(iter(self._run.features.grid), 0)
+            return self._fps or self._run.features.fps
+        return self._fps or next((store.encoding.fps for store in self._stores), extraction.DEFAULT_FPS)
+
+    def _extracted(self) -> list[Shelf]:
+        fps, layers = self._files_fps, _layers_of(self._run) if self._run else 0
         folder = cache_folder() / "stores" / f"{self._encoder.fingerprint}-{float(fps)}fps-{layers}"
         done, videos = extraction.update(folder, self._files, self._encoder, fps, layers)
         self.skipped |= done.skipped
@@ -215,6 +223,18 @@ class Library:
                     f"{store.folder} is from another encoder than the run was trained on: "
                     f"{store.encoding.encoder}, not {run.encoding.encoder}"
                 )
+            if store.encoding.layers < (layers := _layers_of(run)):
+                raise InputError(
+                    f"{store.folder} keeps {store.encoding.layers} layers, and the run reads {layers}; "
+                    f"extract a store with --layers {layers}, or give the videos themselves"
+                )
+        if self._files:  # before they are extracted in vain
+            options = run.recipe.features
+            run.features.rate([], self._fps, any_will_do=options.follows_durations or options.resample > 0)
+
+
+def _layers_of(run: LoadedRun) -> int:
+    return next(iter(run.features.grid), 0)
 
 
 def _labelled(shelf: Shelf, search: Search) -> Iterator[tuple[Hit, Shelf, Search]]:
@@ -231,6 +251,9 @@ def _check_request(
 ) -> None:
     if not query.strip():
         raise InputError("the query is empty")
+    # `find videos/*` would otherwise take the first video for the query.
+    if has_video_name(query) and os.path.isfile(query):
+        raise InputError(f"{query}: a video, where the query belongs; put a sentence in quotes before it")
     if top < 1:
         raise InputError(f"--top must be 1 or more, not {top}")
     if min_score is not None and math.isnan(min_score):
@@ -246,7 +269,10 @@ def _check_request(
         raise InputError(f"--cut {cut}: a file, not a folder")
 
 
-def _warn_if_changed(store: Store, video: Video) -> None:
-    now = stored(store, store.record_path(video.source))
-    if now and os.path.isfile(video.source) and not Source.of(video.source).matches(now):
+def _warn_if_stale(store: Store, video: Video) -> None:
+    if store.locate(video) != video.source:  # it has the right size, and a copy has a time of its own
+        return
+    if not os.path.isfile(video.source):
+        log.warning("%s is gone; if it was moved, extract it into %s again", video.source, store.folder)
+    elif not Source.of(video.source).matches(video):
         log.warning("%s has changed since it was extracted into %s", video.source, store.folder)

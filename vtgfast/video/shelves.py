@@ -63,7 +63,7 @@ class _PackedShelf(Shelf):
 
     def video(self, index: int) -> tuple[str, Video]:
         video = Video(*json.loads(self._lines[index]))
-        return video.source, video
+        return self.store.locate(video), video
 
     def scores(self, vector: Tensor) -> np.ndarray:
         return (self._rows @ vector.half()).float().numpy()
@@ -71,14 +71,13 @@ class _PackedShelf(Shelf):
 
 def whole_store(store: Store) -> Shelf:
     """A large store is packed into the cache, and again whenever its videos change."""
-    # A record's name follows its video's path, and an array's name the file's size and time.
     records, arrays = (_listing(store.folder / name) for name in ("videos", "pooled"))
     state = key_of("/".join([repr((_PACK_VERSION, store.encoding)), *records, *arrays]))
     path = cache_folder() / "packs" / f"{key_of(os.path.realpath(store.folder))}-{state}.npy"
     try:
         return _PackedShelf(store, path)
     except (OSError, ValueError, EOFError):
-        shelf = Shelf(store, {video.source: video for video in store.videos.values()})
+        shelf = Shelf(store, _by_place(store))
     if len(shelf) < PACKED_VIDEOS and shelf.edges[-1] < PACKED_FRAMES:
         return shelf
     try:
@@ -91,8 +90,18 @@ def whole_store(store: Store) -> Shelf:
         return shelf
 
 
+def _by_place(store: Store) -> dict[str, Video]:
+    """If two records lead to one file, the one that was made there counts."""
+    videos: dict[str, Video] = {}
+    for video in store.videos.values():
+        if (place := store.locate(video)) == video.source or place not in videos:
+            videos[place] = video
+    return videos
+
+
 def _listing(folder: Path) -> list[str]:
-    return sorted(os.listdir(folder)) if folder.is_dir() else []
+    """The names show most changes. Only the folder's time shows that videos have swapped their names."""
+    return [str(folder.stat().st_mtime_ns), *sorted(os.listdir(folder))] if folder.is_dir() else []
 
 
 def _pack(shelf: Shelf, path: Path) -> None:

@@ -68,6 +68,13 @@ def create_store(folder: Path, encoding: Encoding) -> Store:
     return Store(folder)
 
 
+def rename_encoder(store: Store, name: str) -> None:
+    """Record a new place for the same weights."""
+    path = store.folder / MANIFEST
+    with _locked(store.folder, "store"):
+        _write_json(store.folder, path, json.loads(path.read_bytes()) | {"encoder": name})
+
+
 def row_shapes(encoding: Encoding) -> dict[str, tuple[int, ...]]:
     tokens = {"tokens": (encoding.layers, encoding.tokens, encoding.token_width)} if encoding.layers else {}
     return {"pooled": (encoding.width,), **tokens}
@@ -91,11 +98,17 @@ def stored(store: Store, path: Path) -> Video | None:
         return None
 
 
+def all_stored(store: Store) -> Iterator[Video]:
+    return filter(None, (stored(store, path) for path in store.record_paths()))
+
+
 def relink(store: Store, video: Video, source: Source) -> Video:
     """Give `video`'s features to `source`, which is the same file moved or touched."""
-    moved = dataclasses.replace(video, source=source.path, modified_ns=source.modified_ns)
+    moved = dataclasses.replace(
+        video, source=source.path, modified_ns=source.modified_ns, relative=store.relative(source.path)
+    )
     with _locked(store.folder, key_of(source.path)):
-        _write_json(store.folder, store.record_path(source.path), dataclasses.asdict(moved))
+        _replace_record(store, moved)
     if video.source != source.path:
         store.record_path(video.source).unlink(missing_ok=True)
     return moved
@@ -146,16 +159,14 @@ class VideoWriter:
     def commit(self, duration: float, digest: str) -> Video:
         store, source = self._store, self._source
         self._checkpoint()
+        array = _free_array(store, source)
         for kind, file in self._files.items():
             file.close()
-            target = store.array_path(kind, source.array)
+            target = store.array_path(kind, array)
             target.parent.mkdir(exist_ok=True)
             _rows_path(store, source, kind).replace(target)
-        video = Video(source.path, duration, self.rows, source.array, source.size, source.modified_ns, digest)
-        before = stored(store, store.record_path(source.path))
-        _write_json(store.folder, store.record_path(source.path), dataclasses.asdict(video))
-        if before and before.array != video.array:
-            _remove_arrays(store, before)
+        of_file = source.size, source.modified_ns, digest, store.relative(source.path)
+        _replace_record(store, video := Video(source.path, duration, self.rows, array, *of_file))
         return video
 
     def _checkpoint(self) -> None:
@@ -200,6 +211,24 @@ def writing_video(store: Store, source: Source, first: int) -> Iterator[VideoWri
 
 def _rows_path(store: Store, source: Source, kind: str) -> Path:
     return store.folder / WORK / f"{key_of(source.path)}.{source.array}.{kind}.rows"
+
+
+def _free_array(store: Store, source: Source) -> str:
+    """A moved video keeps its arrays' name, which a copy put back in its old place would have too."""
+    name = source.array
+    if store.array_path("pooled", name).exists():
+        taken = {video.array for video in all_stored(store) if video.source != source.path}
+        while name in taken:
+            name += "_"
+    return name
+
+
+def _replace_record(store: Store, video: Video) -> None:
+    """The caller holds the lock of its source."""
+    before = stored(store, path := store.record_path(video.source))
+    _write_json(store.folder, path, dataclasses.asdict(video))
+    if before and before.array != video.array:
+        _remove_arrays(store, before)
 
 
 def _remove_arrays(store: Store, video: Video) -> None:

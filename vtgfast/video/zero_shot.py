@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vtgfast.data.errors import InputError
 from vtgfast.ops.span_topk import span_topk
 from vtgfast.video.hits import Hit
 from vtgfast.video.shelves import Shelf
@@ -25,7 +26,7 @@ _MEDIAN_OF = 4096  # frames
 
 class ZeroShot:
     def __init__(self, shelf: Shelf, sentence: Tensor, max_length: float) -> None:
-        self._edges, self._fps = shelf.edges, shelf.store.encoding.fps
+        self._shelf, self._edges, self._fps = shelf, shelf.edges, shelf.store.encoding.fps
         self._scores = shelf.scores(sentence)
         self._longest = max(1, int(min(max_length * self._fps + 1e-9, len(self._scores))))
 
@@ -35,6 +36,9 @@ class ZeroShot:
     def hits(self) -> Iterator[Hit]:
         # A video's first moment has its best frame's score, so a video is opened only when that is next.
         bests = np.maximum.reduceat(self._scores, self._edges[:-1])
+        if not (finite := np.isfinite(bests)).all():
+            name, folder = self._shelf.video(int(finite.argmin()))[0], self._shelf.store.folder
+            raise InputError(f"{folder}: damaged (the features of {name} hold NaN or infinity)")
         begun: list[tuple[float, int, Iterator[tuple[float, int, int]], int, int]] = []
 
         def advance(video: int, spans: Iterator[tuple[float, int, int]]) -> None:
