@@ -19,6 +19,11 @@ def pytest_addoption(parser):
     parser.addoption("--plot", type=Path, metavar="FILE", help="draw the headline ratios")
 
 
+def pytest_configure():
+    # The kernels flush subnormal numbers, so the rivals may too. Threads that start later inherit this.
+    torch.set_flush_denormal(True)
+
+
 @pytest.fixture
 def contest(benchmark, request):
     """`contest(job, ours, rivals)`: check, then time. Those `shown` do another job, and are only timed."""

@@ -10,11 +10,6 @@ from torch import Tensor
 from vtgfast.data import read_queries
 
 
-def half_full_or_more(batch: int, length: int) -> Tensor:
-    """A mask of shuffled lengths, spread evenly from half of `length` to all of it."""
-    return as_mask(torch.linspace(length // 2, length, batch).round()[torch.randperm(batch)])
-
-
 def as_mask(lengths: Tensor) -> Tensor:
     return torch.arange(int(lengths.max())) < lengths[:, None]
 

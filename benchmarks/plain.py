@@ -1,4 +1,4 @@
-"""Each op in the fastest plain PyTorch that we could write, with the foldings that the kernels use."""
+"""Each op in the fastest plain PyTorch that we could write."""
 
 from collections.abc import Callable, Sequence
 
@@ -75,6 +75,25 @@ def codebook_assign(
     return gather_codes(z, codes, nearest, mask)
 
 
+def assign_sparingly(
+    linear: Form, z: Tensor, codebook: Tensor, weight: Tensor, bias: Tensor, mask: Tensor | None
+) -> tuple[Tensor, ...]:
+    """Searches for real frames only, and differentiates only the codes in use. Such sizes do not compile."""
+    with torch.no_grad():
+        codes, frames = F.linear(codebook, weight, bias), z.flatten(0, 1) if mask is None else z[mask]
+        nearest = linear(frames, -2 * codes, codes.square().sum(1)).min(1).indices
+        if mask is not None:
+            nearest = nearest[:1].expand(mask.numel()).masked_scatter(mask.flatten(), nearest)
+    if not torch.is_grad_enabled():
+        return gather_codes(z, codes, nearest, mask)
+    used, places = nearest.unique(return_inverse=True)
+    found, *middle, counts = gather_codes(
+        z, F.linear(codebook.index_select(0, used), weight, bias), places, mask
+    )
+    indices = torch.where(found < 0, found, nearest.view_as(found))
+    return indices, *middle, counts.new_zeros(len(codebook)).index_copy_(0, used, counts)
+
+
 def gather_codes(z: Tensor, codes: Tensor, nearest: Tensor, mask: Tensor | None) -> tuple[Tensor, ...]:
     """All that `codebook_assign` does after its search."""
     frames, quantized, real = z.flatten(0, 1), codes.index_select(0, nearest), torch.ones_like(nearest)
@@ -100,9 +119,13 @@ def by_attention(frames: Tensor, codes: Tensor, temperature: float) -> Tensor:
     return F.scaled_dot_product_attention(frames[None, None], keys, keys, offsets, scale=2 / temperature)
 
 
-def soft_assign(mix: Form, z: Tensor, *projection: Tensor, temperature: float, mask: Tensor | None) -> Tensor:
-    mixed = mix(z.flatten(0, 1), F.linear(*projection), temperature).reshape(z.shape)
-    return mixed if mask is None else mixed * mask[..., None]
+def soft_assign(mix: Form, z: Tensor, *projection: Tensor, temperature: float, rows: Tensor | None) -> Tensor:
+    """`rows` lists the real frames, if there is padding."""
+    frames, codes = z.flatten(0, 1), F.linear(*projection)
+    if rows is None:
+        return mix(frames, codes, temperature).reshape(z.shape)
+    mixed = mix(frames.index_select(0, rows), codes, temperature).reshape(len(rows), -1)
+    return torch.zeros_like(frames).index_copy(0, rows, mixed).view(z.shape)
 
 
 def by_conv1d(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:

@@ -40,7 +40,7 @@ def plain_copy(model: Model, gate: Form | None = None, normed_linear: Form = pla
 
 
 def published_copy(model: Model) -> Model:
-    """As the papers' code runs it: LSTMs that read the padding, one word at a time, and PyTorch's dropout."""
+    """As the papers describe it: LSTMs that read the padding, a word at a time, and PyTorch's dropout."""
     model = plain_copy(model)
     module: Any
     for module in model.modules():
@@ -103,7 +103,8 @@ def _unfolded_gate(module: Any, frames: Tensor, words: Tensor, *masks: Tensor) -
 
 def _codebook(module: Any, z: Tensor, mask: Tensor) -> Assignment:
     projection = module.codebook, module.projector.weight, module.projector.bias
-    return Assignment(*plain.codebook_assign(F.linear, z, *projection, mask))
+    assign = plain.codebook_assign if torch.compiler.is_compiling() else plain.assign_sparingly
+    return Assignment(*assign(F.linear, z, *projection, mask))
 
 
 def _pyramid(module: Any, x: Tensor, lengths: Tensor) -> Pyramid:

@@ -22,9 +22,9 @@ def test_codebook_assign(contest, shape, backward):
         return as_call(partial(assign, *first, *leaves, mask=mask), leaves, upstream)
 
     rivals = {
-        "`addmm`": call(plain.codebook_assign, F.linear),
+        "`addmm`": call(plain.assign_sparingly, F.linear),
         "`addmm`, compiled": call(compiled(plain.codebook_assign), F.linear),
-        "oneDNN": call(plain.codebook_assign, plain.by_onednn),
+        "oneDNN": call(plain.assign_sparingly, plain.by_onednn),
     }
     if not backward:
         constants = [x.detach() for x in leaves[1:]]

@@ -21,7 +21,8 @@ from benchmarks.memory import added_megabytes
 def test_soft_assign(contest, shape, spread, backward):
     leaves, mask, frames = inputs_of(shape)
     K, D = leaves[1].shape
-    options = {"temperature": 2 * D**0.5 if spread else 1.0, "mask": mask}
+    temperature = 2 * D**0.5 if spread else 1.0
+    options = {"temperature": temperature, "rows": None if mask is None else mask.flatten().nonzero()[:, 0]}
     upstream = torch.randn_like(leaves[0]) if backward else None
 
     def call(assign, *first):
@@ -41,10 +42,11 @@ def test_soft_assign(contest, shape, spread, backward):
     # The kernel also computes the distances again in a spread backward pass, which is not counted.
     products = (6 if backward else 2) if spread else 1
     operations = 2 * K * D * (products * frames + (3 if backward else 1) * D)
-    heat = f"temperature {options['temperature']:.0f}"
+    heat = f"temperature {temperature:.0f}"
     headline = f"soft_assign, {heat}" * (shape == "paper")
     job = Job("`soft_assign`", f"{describe(shape)}, {heat}", backward, operations, headline=headline)
-    contest(job, call(vtgfast.soft_assign), rivals)
+    ours = partial(vtgfast.soft_assign, *leaves, temperature=temperature, mask=mask)
+    contest(job, as_call(ours, leaves, upstream), rivals)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

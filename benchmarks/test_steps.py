@@ -72,7 +72,7 @@ def contest_steps(contest, job, recipe, batch, model, rivals, published=None):
         others = {name: losses(m, batch, True) for name, m in rivals.items()}
         check_agreement(losses(model, batch, True), others, 3e-3)
     timed = partial(step, recipe) if job.backward else partial(losses, backward=False)
-    shown = {} if published is None else {"as published": timed(published_copy(model), published)}
+    shown = {} if published is None else {"the paper's form": timed(published_copy(model), published)}
     calls = {name: timed(rival, batch) for name, rival in rivals.items()}
     contest(job, timed(model, batch), calls, shown, checked=True)
 
