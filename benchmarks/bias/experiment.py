@@ -5,6 +5,7 @@ Finished runs are skipped and a stopped one carries on, so the command can be re
 
 import argparse
 import dataclasses
+import hashlib
 import json
 import logging
 import os
@@ -65,6 +66,16 @@ def sources(kind: str, data: Path, out: Path) -> dict[str, Any]:
     return {"train": labels, "val": val, "features": features, "fps": 1, "text": data / "glove.300d.txt"}
 
 
+def claim(out: Path, data: Path) -> None:
+    """Tie `out` to one data set, so that its finished runs cannot stand for another's."""
+    labels = b"".join((data / name).read_bytes() for name in ("train.jsonl", "val.jsonl"))
+    mark, digest = out / "labels.sha256", hashlib.sha256(labels).hexdigest()
+    if mark.exists() and mark.read_text(encoding="utf-8") != digest:
+        raise InputError(f"{out} holds runs on other data than {data}; give another --out")
+    out.mkdir(parents=True, exist_ok=True)
+    mark.write_text(digest, encoding="utf-8")
+
+
 def run(row: Row, seed: int, data: Path, out: Path, settings: dict[str, Any]) -> dict[str, Any]:
     """The run's summary, after whatever training it still needs."""
     recipe = load_recipe(row.recipe, settings | {"seed": seed, "model.shuffle": row.shuffle})
@@ -118,6 +129,7 @@ def main(arguments: list[str] | None = None) -> int:
     settings = {} if args.epochs is None else {"epochs": args.epochs}
     results: dict[str, dict[str, list[dict[str, Any]]]] = {}
     try:
+        claim(args.out, args.data)
         for row in (row for row in ROWS if row.name in args.rows):
             runs = [run(row, seed, args.data, args.out, settings) for seed in range(args.seeds or row.seeds)]
             results.setdefault(row.data, {})[row.name] = runs

@@ -57,3 +57,9 @@ def test_finished_runs_are_skipped_and_stale_ones_refused(data, tmp_path, capsys
     with pytest.raises(SystemExit):
         experiment.main([*arguments, "2"])
     assert "another recipe" in capsys.readouterr().err
+
+    labels = (data / "val.jsonl").read_text().splitlines()
+    (data / "val.jsonl").write_text("\n".join(labels[1:]))
+    with pytest.raises(SystemExit):
+        experiment.main([*arguments, "1"])
+    assert "other data" in capsys.readouterr().err

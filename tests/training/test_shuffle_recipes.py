@@ -153,3 +153,8 @@ def test_activitynet_picks_a_frame_a_second_and_deletes_punctuation(tmp_path):
     *_, batch = one_query(tmp_path, "shuffle-activitynet", {}, 13, 5, (1, 3), 2.5)
     assert batch.frames[0, :, 0].tolist() == [i * 13 // 5 for i in range(5)]
     assert batch.words[0, :, 0].tolist() == [1, 4, 5]
+
+
+def test_activitynet_cd_reads_its_features_as_stored(tmp_path):
+    *_, batch = one_query(tmp_path, "shuffle-activitynet-cd", {}, 10, 10.6, (1, 3), 1.0)
+    assert batch.frames[0, :, 0].tolist() == list(range(10))
