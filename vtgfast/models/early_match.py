@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from vtgfast.data.batch import Batch
+from vtgfast.models.dropout import Dropout
 
 
 class EarlyMatch(torch.nn.Module):
@@ -26,7 +27,7 @@ class EarlyMatch(torch.nn.Module):
         self.output_size = size + 4
         self.frame = torch.nn.Linear(feature_size, size, bias=False)
         self.sentence = torch.nn.Linear(word_size, size)
-        self.dropout = torch.nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.register_buffer("frame_scale", torch.ones(feature_size))
         self.register_buffer("word_mean", torch.zeros(word_size))
         self.register_buffer("word_scale", torch.ones(word_size))
