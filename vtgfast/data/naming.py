@@ -67,6 +67,23 @@ def may_be_one_video(one: str, other: str) -> bool:
     return _Path.of(one).agrees(_Path.of(other))
 
 
+def one_spelling(vids: Iterable[str]) -> dict[str, str]:
+    """For each id, the fullest that differs only in its slashes, or in leaving out the only suffix used."""
+    groups: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+    for vid in dict.fromkeys(vids):
+        *folders, _ = re.split(r"[/\\]", vid)
+        path = _Path.of(vid)
+        key = (*(folder for folder in folders if folder != "."), path.stem)
+        groups[key][vid] = path.suffix
+    spellings: dict[str, str] = {}
+    for group in groups.values():
+        firsts = {suffix: vid for vid, suffix in reversed(group.items())}
+        if len(suffixes := firsts.keys() - {""}) == 1:
+            firsts[""] = firsts[suffixes.pop()]
+        spellings |= {vid: firsts[suffix] for vid, suffix in group.items()}
+    return spellings
+
+
 class Names:
     """Stored videos' names, with / between folders."""
 

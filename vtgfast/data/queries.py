@@ -100,7 +100,7 @@ def _where_windows_go(layout: str) -> str:
     rated = "rated clips need the tvsum or youtube protocol"
     return {
         "moment-detr": f"'relevant_windows' is missing or empty ({rated})",
-        "spreadsheet": "it needs a start and an end",
+        "spreadsheet": "it needs a start and an end, in columns of those names",
         "ego4d": "'clip_start_sec' and 'clip_end_sec' are missing",
         **dict.fromkeys(_RATED_LAYOUTS, rated),
     }.get(layout, "'timestamps' is missing")

@@ -21,6 +21,8 @@ _UNIT = re.compile(
     r"(.+?)(?:\s*[(\[]\s*(?:in\s+)?(.+?)\s*[)\]]"
     r"|[\s_-]+(?:in[\s_])?(s|secs?|seconds?|ms|milliseconds?|mins?|minutes?|frames?))[\s:*]*"
 )
+_CAMEL_UNIT = re.compile(r"(?<=[a-z]{2})(?=(?:Ms|MS|Sec|Milli|Min|Frame)[a-z]*\s*$)")
+_DITTO = ('"', "''", "\u201d", "\u3003", '-"-')
 _ERROR_CELL = re.compile(r"#(NAME\?|N/A|(REF|VALUE|NUM|NULL|DIV/0)!|#+)|\d[.,]\d+E\+\d+")
 
 
@@ -70,18 +72,25 @@ def find_header(text: str, path: PathLike, names: Headings, least: int = 2) -> H
 
 
 def _candidates(cells: Sequence[str], names: Headings) -> dict[str, list[int]]:
-    headings, found = [_split(cell)[0] for cell in cells], {}
+    headings, found = [_split(cell) for cell in cells], {}
     for name, others in names.items():
-        for accepted in ((name.replace("_", ""),), others):
-            if places := [index for index, heading in enumerate(headings) if heading in accepted]:
-                found[name] = places
-                break
+        own = name.replace("_", "")
+        # Frames are of no use, but a column of them is still found, so that the error can name it.
+        ranks = {
+            index: (unit.startswith("frame"), heading != own)
+            for index, (heading, unit) in enumerate(headings)
+            if heading == own or heading in others
+        }
+        if ranks:
+            best = min(ranks.values())
+            found[name] = [index for index, rank in ranks.items() if rank == best]
     return found
 
 
 def _split(cell: str) -> tuple[str, str]:
     """A heading's letters and digits, and its unit."""
-    heading = " ".join(unicodedata.normalize("NFKC", cell[:100]).casefold().split())
+    words = _CAMEL_UNIT.sub(" ", unicodedata.normalize("NFKC", cell[:100]))
+    heading = " ".join(words.casefold().split())
     unit = ""
     if match := _UNIT.fullmatch(heading):
         heading, unit = match[1], match[2] or match[3]
@@ -149,6 +158,8 @@ def text_cell(row: Row, name: str) -> str:
         raise InputError(
             f"{row.where}: the {name} is empty; fill it in on every row, and remove notes and totals"
         )
+    if cell in _DITTO:
+        raise InputError(f"{row.where}: the {name} is a ditto mark; write it out on every row")
     if _ERROR_CELL.fullmatch(cell):
         raise InputError(
             f"{row.where}: the {name} is {brief(cell)}: a spreadsheet took it for a formula or a number; "

@@ -59,6 +59,12 @@ def read_times(cells: Sequence[Cell], usual_mark: str = ".") -> list[float]:
             "is read as 1 h 23 min; if it did, format the columns as text and type the times again",
             long_form[0][1].where,
         )
+    if times and 0 < max(times) < 1:
+        log.warning(
+            "%s: every time is under a second. If a spreadsheet saved them as fractions of a day, multiply "
+            "them by 86400; fractions of the video need its duration in the same way",
+            cells[0].where,
+        )
     return times
 
 
@@ -89,7 +95,13 @@ def _value(text: str, cell: Cell, marks: set[str]) -> Decimal | None:
                 f"{cell.where}: {cell.what} is {cell.text!r}, where {unsure[1]!r} could group thousands or "
                 f"be the decimal mark; write {whole} or {decimal}"
             )
-        return Decimal(plain[1].replace(",", ".")) * _UNITS.get(plain[2] or cell.unit, 1)
+        value = Decimal(plain[1].replace(",", "."))
+        if not plain[2] and cell.unit not in _UNITS and (value >= 60 or value != int(value)):
+            raise InputError(
+                f"{cell.where}: {cell.what} is {cell.text!r}, but the heading says {cell.unit}; write it "
+                "with a colon, or head the column (s)"
+            )
+        return value * _UNITS.get(plain[2] or cell.unit, 1)
     if text and (parts := _CLOCK.fullmatch(text) or _SPELLED.fullmatch(text)):
         hours, minutes, rest = (Decimal(part.replace(",", ".")) for part in parts.groups("0"))
         return 3600 * hours + 60 * minutes + rest

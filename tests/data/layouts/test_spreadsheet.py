@@ -125,3 +125,51 @@ def test_unlabelled_queries_get_the_same_ids(read):
 
 def test_quotation_marks_in_a_tsv_are_text(read):
     assert read('video\tstart\tend\tquery\nv\t0\t1\t"Hi", he says')[0].text == '"Hi", he says'
+
+
+def sheet_of(tmp_path, text):
+    (tmp_path / "sheet.csv").write_text(text)
+    return [(query.vid, query.windows) for query in read_queries(tmp_path / "sheet.csv")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "video,start,end,start_frame,end_frame,query\na,1,2,30,60,x\n",
+        "video,start_frame,end_frame,start_time,end_time,query\na,30,60,1,2,x\n",
+        "videoId,startMs,endMs,query\na,1000,2000,x\n",
+        "video,start (mm:ss),end (mm:ss),query\na,1,0:02,x\n",
+    ],
+)
+def test_the_columns_of_time_are_found_with_their_unit(tmp_path, text):
+    assert sheet_of(tmp_path, text) == [("a", ((1, 2),))]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("video,StartFrame,EndFrame,query\na,30,60,x\n", "in 'frame'"),
+        ("video,start (mm:ss),end (mm:ss),query\na,1.23,1.30,x\n", "the heading says mm:ss"),
+        ("video,start (mm:ss),end (mm:ss),query\na,123,130,x\n", "the heading says mm:ss"),
+        ('video,start,end,query\na,1,2,x\na,4,5,""""\n', "line 3: the query is a ditto mark"),
+    ],
+)
+def test_what_would_be_misread_is_refused(tmp_path, text, message):
+    with pytest.raises(InputError, match=message):
+        sheet_of(tmp_path, text)
+
+
+def test_fractions_of_a_day_get_a_warning(tmp_path, caplog):
+    sheet_of(tmp_path, "video,start,end,query\na,0.5,1.5,x\n")
+    assert not caplog.text
+    sheet_of(tmp_path, "video,start,end,query\na,4.62963E-05,0.000104167,x\n")
+    assert "fractions of a day" in caplog.text
+
+
+def test_spellings_of_one_video_pool_their_windows(tmp_path):
+    vids = ["d/a", "d/a.mp4", ".\\d\\a.MP4", "a.mp4", "b.mp4", "b.avi", "b"]
+    rows = "".join(f"{vid},{start},9,x\n" for start, vid in enumerate(vids))
+    assert sheet_of(tmp_path, "video,start,end,query\n" + rows) == [
+        ("d/a.mp4", ((0, 9), (1, 9), (2, 9))),
+        *((vids[start], ((start, 9),)) for start in range(3, 7)),
+    ]

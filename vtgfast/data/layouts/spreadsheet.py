@@ -8,6 +8,7 @@ from vtgfast.data.durations import VIDEO_HEADINGS, read_duration
 from vtgfast.data.errors import InputError, some
 from vtgfast.data.layouts.query import Query, Window, read_name, read_sentence, wording
 from vtgfast.data.layouts.source import Source
+from vtgfast.data.naming import one_spelling
 from vtgfast.data.tables import Header, Row, find_header, read_rows, text_cell
 from vtgfast.data.times import Cell, read_times
 
@@ -41,9 +42,9 @@ def read(source: Source) -> Iterator[Query]:
             f"the header has {some(map(repr, header.cells), 8)}"
         )
     header, rows = _without_units(header, read_rows(source.text, source.path, header))
-    names = [
-        (read_name(text_cell(row, "video"), "the video", row.where), text_cell(row, "query")) for row in rows
-    ]
+    spellings = one_spelling(read_name(text_cell(row, "video"), "the video", row.where) for row in rows)
+    rows = [row._replace(cells=row.cells | {"video": spellings[row.cells["video"]]}) for row in rows]
+    names = [(row.cells["video"], text_cell(row, "query")) for row in rows]
     times = _times(rows, header, source.labelled)
     durations = _durations(rows, times, source)
     positions: dict[tuple[str, str], int] = {}
