@@ -86,3 +86,16 @@ def test_check_finds_the_known_faults_of_charades(call, tmp_path, data_dir):
     assert counts(call("check a/charades-cd/charades_train.json --json"))["past_the_end"] == 1652
     report = call("check a/charades-sta/charades_sta_train.txt a/charades-cd/charades_test_ood.json --json")
     assert (counts(report)["shared_videos"], report["files"][1]["videos"]) == (1156, 1442)
+
+
+def test_a_convolutions_map_is_not_taken_for_layers(call, tmp_path):
+    (tmp_path / "q.txt").write_text("a 0 2##a cat\n")
+    np.save(tmp_path / "a.npy", np.ones((4, 64, 7, 7)))
+    assert "a convolution's map" in call("check q.txt --features . --fps 1 --strict", 1)
+
+
+def test_convert_does_not_overwrite_the_features(call, tmp_path):
+    (tmp_path / "q.txt").write_text("a 0 2##a cat\n")
+    np.savez(tmp_path / "all.npz", a=np.ones((4, 2)))
+    assert "would overwrite" in call("convert q.txt --features all.npz::{vid} --fps 1 --out all.npz", 2)
+    assert "is a folder" in call("convert q.txt --out .", 2)

@@ -153,14 +153,14 @@ def test_a_manifest_that_lacks_a_field_is_refused(folder, tmp_path, path):
 def test_a_spreadsheet_and_a_store_need_no_rate_or_text(tmp_path):
     videos = {f"{vid}.mp4": frames for vid, frames in embed(1).items()}
     made = {"encoder": save_encoder(tmp_path / "encoder"), "fps": 2.0, "spare_seconds": 0.25}
-    rows = [f"{vid}{end},1,6.2,{text}" for vid in VIDEOS for end, text in (("", "a door"), (".mp4", "a cup"))]
+    rows = [row for vid in VIDEOS for row in (f"{vid},1,6.2,a door", f"clips/{vid}.mp4,1,6.2,a cup")]
     (sheet := tmp_path / "sheet.csv").write_text("\n".join(["video,start,end,query", *rows]))
     store = write_store(tmp_path / "store", videos, **made)
     run = LoadedRun(train(train=sheet, features=store, out=tmp_path / "run", settings=SETTINGS).run)
     assert (run.features.fps, run.video_encoder, run.text_encoder) == (2, made["encoder"], made["encoder"])
     held = read_queries(tmp_path / "run/val.jsonl")
     assert [query.duration for query in held] == [6.25, 6.25]
-    assert held[1].vid == f"{held[0].vid}.mp4"  # both spellings of one video
+    assert held[1].vid == f"clips/{held[0].vid}.mp4"  # both spellings of one video
     expected = predict(run.folder, queries=sheet, features=store)
 
     other = write_store(tmp_path / "other", videos, **made | {"encoder": "owner/next", "fingerprint": "two"})
@@ -193,3 +193,18 @@ def test_durations_and_formats_reach_the_commands(folder, tmp_path, monkeypatch)
     assert main([*given, "qvhighlights"]) == 0
     line = json.loads((tmp_path / "out.jsonl").read_text())
     assert (line["qid"], len(line["pred_saliency_scores"])) == (7, 10)
+
+
+def test_a_rate_that_was_rounded_is_taken_as_given(folder):
+    found = answer(folder, embed(1), embed(2), fps=0.97)
+    assert {one.rate for one in found} == {0.97}
+
+
+@pytest.mark.parametrize("out", ["all.npz", "run/best.safetensors", "run/run.json"])
+def test_predict_overwrites_none_of_its_inputs(folder, out):
+    np.savez(folder / "all.npz", **embed(1))
+    before, features = (folder / out).read_bytes(), [folder / "all.npz", folder / "flow"]
+    data = {"queries": folder / "queries.jsonl", "features": features, "text": folder / "text"}
+    with pytest.raises(InputError, match="would overwrite"):
+        predict(folder / "run", out=folder / out, **data)
+    assert (folder / out).read_bytes() == before

@@ -222,7 +222,7 @@ def test_predict_refuses_other_features_and_damaged_runs(learnt, tmp_path):
     narrow = small_data(tmp_path, feature_size=3)
     with pytest.raises(InputError, match="3 channels, but the run was trained on 16"):
         predict(outcome.run, queries=narrow["val"], features=narrow["features"])
-    with pytest.raises(InputError, match="would overwrite the queries"):
+    with pytest.raises(InputError, match="would overwrite"):
         predict(outcome.run, out=data["val"], **given)
     run = shutil.copytree(outcome.run, tmp_path / "run")
     (run / "best.safetensors").write_bytes(b"cut short")

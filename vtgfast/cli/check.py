@@ -32,7 +32,7 @@ def _print(report: Report) -> None:
             f"{file.windows:,} windows"
         )
         if file.untimed:
-            advice = "give --durations or --features"
+            advice = "give --durations, or --features with --fps"
             print(f"  ends unchecked in {file.untimed:,} videos with no duration: {advice}")
         _print_findings([finding for finding in report.findings if finding.files == (file.path,)])
     for pair in dict.fromkeys(finding.files for finding in report.findings if len(finding.files) > 1):

@@ -2,11 +2,10 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Literal
 
 from vtgfast.data.errors import InputError
-from vtgfast.data.files import PathLike, Paths, each_path
+from vtgfast.data.files import PathLike, Paths, each_path, require_writable
 from vtgfast.data.queries import Query, read_entries, write_queries
 from vtgfast.data.ratings import UNTIMED
 from vtgfast.data.survey import with_durations
@@ -41,8 +40,7 @@ def convert(
 
     A missing duration comes from `durations`, else from `features`. `split` keeps one side of TVSum's.
     """
-    if Path(out).resolve() in (Path(path).resolve() for path in (labels, *each_path(durations))):
-        raise InputError(f"{out}: --out would overwrite a file that is being read")
+    require_writable(out, labels, durations, features)
     queries = read_entries(labels, durations=durations).queries()
     if split is not None:
         queries = _tvsum_split(queries, split, labels)

@@ -207,8 +207,9 @@ class FeatureStore:
         if misfits := timing.misfits(fps):
             log.warning(
                 "at %.4g frames a second, %d of %d videos do not fit their durations (%s); "
-                "the typical rate is %.3g",
+                "the typical rate is %.3g%s",
                 *(fps, len(misfits), len(timing), misfits[0], timing.typical_rate),
+                ", but this recipe times each video by its own duration" * self.options.follows_durations,
             )
         return fps
 

@@ -196,6 +196,16 @@ def numbers(values: Sequence[Any], what: str, where: str) -> tuple[float, ...]:
     return tuple(number(value, what, where) for value in values)
 
 
+def require_writable(out: PathLike, *inputs: Paths) -> None:
+    """Before any work: `out` is no folder, and none of the `inputs`, which may end in ::KEY."""
+    if os.path.isdir(out):
+        raise InputError(f"{out}: --out must be a file, and this is a folder")
+    for given in (os.fspath(path) for paths in inputs for path in each_path(paths)):
+        for path in {given, given.partition("::")[0]}:
+            if os.path.isfile(out) and os.path.isfile(path) and os.path.samefile(out, path):
+                raise InputError(f"{out}: --out would overwrite a file that is being read")
+
+
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """A path to write to, which takes the place of `path` once it is whole."""

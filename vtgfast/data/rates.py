@@ -1,5 +1,6 @@
 """How many rows of features stand for a second of video."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
@@ -10,6 +11,9 @@ from vtgfast.data.arrays import Source
 from vtgfast.data.errors import InputError
 from vtgfast.data.queries import Query
 from vtgfast.data.streams import SLACK_FRAMES
+
+RATE_TOLERANCE = 0.05
+_ENOUGH_VIDEOS = 5
 
 
 def stated_rate(fps: float | None, sources: Sequence[Source]) -> float | None:
@@ -48,12 +52,17 @@ class Timing:
     def inferred_rate(self) -> float:
         """Lengths are rounded to whole frames, so this is the simplest rate that explains them."""
         measured = self.typical_rate
-        simple = (float(Fraction(measured).limit_denominator(limit)) for limit in (1, 2, 4, 8, 16))
-        return next(
-            (r for r in simple if r and np.median(abs(self._frames - self._seconds * r)) <= 1), measured
-        )
+        simple = [float(Fraction(measured).limit_denominator(limit)) for limit in (1, 2, 4, 8, 16)]
+        errors = {rate: self._frames - self._seconds * rate for rate in (*simple, measured) if rate}
+        closest = next((rate for rate in errors if np.median(abs(errors[rate])) <= 1), measured)
+        # A sliding window costs every video the same frame or two, which is not a lower rate.
+        for rate in itertools.takewhile(closest.__ne__, errors):
+            steadier = errors[rate].std() < errors[closest].std() - 1e-9
+            if steadier and len(self) >= _ENOUGH_VIDEOS and abs(np.median(errors[rate])) <= SLACK_FRAMES + 1:
+                return rate
+        return closest
 
-    def misfits(self, fps: float, tolerance: float = 0.05) -> list[str]:
+    def misfits(self, fps: float, tolerance: float = RATE_TOLERANCE) -> list[str]:
         """A phrase for each video whose frames are not its duration's worth."""
         expected = self._seconds * fps
         off = np.flatnonzero(abs(self._frames - expected) > SLACK_FRAMES + tolerance * expected)

@@ -13,6 +13,7 @@ from vtgfast.data.formats import FeatureError, Stored
 from vtgfast.data.values import as_floats, require_finite, require_numbers
 
 MAX_FRAMES = 10_000_000  # 92 hours at 30 a second
+MAX_LAYERS = 60  # more than an encoder has, and fewer than a convolution's channels
 SLACK_FRAMES = 2  # extractors disagree by this much about a video's end
 CHUNK_VALUES = 1 << 21  # checked at a time, so that memory does not grow with a video's length
 
@@ -73,6 +74,7 @@ class Streams:
             for stream in streams:
                 expected = "[frames, channels] or [frames, layers, tokens, channels]"
                 require_numbers(stream, (2, 4), expected, "frame", MAX_FRAMES)
+                _require_layers(stream)
             self._require_alike(vid, streams)
             yield Video(streams, self._layers)
 
@@ -117,6 +119,15 @@ def _squeezed(stream: Stored) -> Stored:
     else:
         return stream
     return stream._replace(shape=flat, rows=lambda start, stop: rows(start, stop).reshape(-1, flat[1]))
+
+
+def _require_layers(stream: Stored) -> None:
+    """A convolution's [frames, channels, height, width] has four axes too."""
+    if len(stream.shape) == 4 and stream.shape[1] > MAX_LAYERS:
+        raise FeatureError(
+            f"{stream.place}: {list(stream.shape)} is not [frames, layers, tokens, channels], with at most "
+            f"{MAX_LAYERS} layers; if it is a convolution's map, average over its last two axes"
+        )
 
 
 def _describe_grid(grid: tuple[int, ...]) -> str:

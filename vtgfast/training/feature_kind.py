@@ -11,7 +11,7 @@ from typing import Any
 from vtgfast.data.arrays import Source
 from vtgfast.data.errors import InputError
 from vtgfast.data.features import FeatureStore
-from vtgfast.data.rates import stated_rate
+from vtgfast.data.rates import RATE_TOLERANCE, stated_rate
 from vtgfast.data.signature import FEWEST, Signature, are_swapped
 from vtgfast.data.store import Encoding
 
@@ -72,7 +72,8 @@ class FeatureKind:
         stated = stated_rate(fps, sources) or self.fps
         if math.isclose(stated, self.fps, rel_tol=1e-3):
             return self.fps
-        if not any_will_do:
+        # An inferred rate is only so exact, and people write 0.33 for a third.
+        if not any_will_do and not math.isclose(stated, self.fps, rel_tol=RATE_TOLERANCE):
             raise InputError(
                 f"the features have {stated:g} frames a second, but the run was trained on {self.fps:g}, "
                 "and its recipe sets no features.resample"

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from vtgfast.data.errors import InputError
-from vtgfast.data.files import PathLike
+from vtgfast.data.files import PathLike, require_writable
 from vtgfast.data.predictions import Prediction, check_format, write_predictions
 from vtgfast.training.inference import in_clips
 from vtgfast.training.loaded import LoadedRun
@@ -32,8 +32,9 @@ def predict(
     features, or an encoder in place of the recorded one. `checkpoint` is "best" or "last". With
     `trust_features`, values that look unlike those of training get a warning and not an error.
     """
-    if out is not None and Path(out).resolve() == Path(queries).resolve():
-        raise InputError(f"{out}: --out would overwrite the queries")
+    if out is not None:
+        own = [path for name in ("run.json", "*.toml", "*.safetensors") for path in Path(run).glob(name)]
+        require_writable(out, queries, features, text, durations, own)
     loaded = LoadedRun(run, checkpoint=checkpoint, device=device, trust_features=trust_features)
     rows = loaded.read_queries(queries, durations=durations)
     check_format(format, rows)
