@@ -1,7 +1,6 @@
 """The function behind `vtgfast predict`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
@@ -10,6 +9,7 @@ from vtgfast.data.files import PathLike, require_writable
 from vtgfast.data.predictions import Prediction, check_format, write_predictions
 from vtgfast.training.inference import in_clips
 from vtgfast.training.loaded import LoadedRun
+from vtgfast.training.run import Run
 
 
 def predict(
@@ -33,8 +33,7 @@ def predict(
     `trust_features`, values that look unlike those of training get a warning and not an error.
     """
     if out is not None:
-        own = [path for name in ("run.json", "*.toml", "*.safetensors") for path in Path(run).glob(name)]
-        require_writable(out, queries, features, text, durations, own)
+        require_writable(out, queries, features, text, durations, Run(run).own_files())
     loaded = LoadedRun(run, checkpoint=checkpoint, device=device, trust_features=trust_features)
     rows = loaded.read_queries(queries, durations=durations)
     check_format(format, rows)

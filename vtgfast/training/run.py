@@ -105,6 +105,10 @@ class Run:
         text = named.pop("text", None)
         return [named[name] for name in sorted(named, key=int)], text
 
+    def own_files(self) -> list[Path]:
+        """What no command's output may replace."""
+        return [path for name in ("run.json", "*.toml", "*.safetensors") for path in self.folder.rglob(name)]
+
     def has(self, name: str) -> bool:
         return (self.folder / f"{name}.safetensors").is_file()
 

@@ -96,6 +96,13 @@ def test_mistakes_are_explained(tmp_path):
         audit(**given, features=tmp_path)
     with pytest.raises(InputError, match="would overwrite"):
         audit(**given, out=given["queries"])
+    with pytest.raises(InputError, match="would overwrite"):
+        audit(
+            tmp_path,
+            queries=given["queries"],
+            features=f"{given['predictions']}::x",
+            out=given["predictions"],
+        )
     with pytest.raises(InputError, match="needs both --queries"):
         audit(tmp_path)
 

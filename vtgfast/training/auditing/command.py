@@ -4,12 +4,11 @@ import functools
 import logging
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 
 from vtgfast.data.errors import InputError
-from vtgfast.data.files import PathLike, Paths
+from vtgfast.data.files import PathLike, Paths, require_writable
 from vtgfast.data.queries import read_queries
 from vtgfast.data.words import tokenize
 from vtgfast.metrics import read_matched
@@ -26,6 +25,7 @@ from vtgfast.training.auditing.training_set import (
 )
 from vtgfast.training.loaded import LoadedRun
 from vtgfast.training.preparation import as_paths
+from vtgfast.training.run import Run
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,10 @@ def audit(
     read = functools.partial(read_queries, durations=durations)
     named = _named_words(words)
     _require_counts(examples=(examples, 0), scramble=(scramble, 1), seed=(seed, 0))
-    _require_writable(out, queries, predictions, train, text, *features, *durations)
+    if out is not None:
+        require_writable(
+            out, queries, predictions, train, text, features, durations, Run(run).own_files() if run else None
+        )
     if run is not None and predictions is None:
         if queries is None or not features:
             raise InputError("a run needs both --queries, with labels, and --features")
@@ -115,15 +118,6 @@ def _require_counts(**counts: tuple[int | None, int]) -> None:
 def _require_absent(**arguments: object) -> None:
     if given := [name.replace("_", "-") for name, value in arguments.items() if value]:
         raise InputError(f"--{given[0]} is for a run; --predictions has no model to use it")
-
-
-def _require_writable(out: PathLike | None, *inputs: PathLike | None) -> None:
-    if out is None:
-        return
-    if Path(out).is_dir():
-        raise InputError(f"{out}: --out is a folder; name the page, as in {Path(out, 'audit.html')}")
-    if Path(out).resolve() in {Path(path).resolve() for path in inputs if path is not None}:
-        raise InputError(f"{out}: --out would overwrite an input")
 
 
 def _protocol_for(run: LoadedRun, name: str) -> Protocol:
