@@ -163,7 +163,7 @@ def test_an_imported_run(tmp_path):
         ({"seed": -1}, "--seed must be 0 or more"),
         ({"words": "?!"}, "has no letter"),
         ({"predictions": "p.jsonl"}, "either a run folder or --predictions"),
-        ({"out": "."}, "--out is a folder"),
+        ({"out": "."}, "--out must be a file"),
         ({"protocol": "qvhighlights"}, "cannot score a run that was trained for standard"),
     ],
 )
