@@ -99,8 +99,10 @@ def _pad(rows: Sequence[np.ndarray], least: int, device: torch.device) -> tuple[
     shape = len(rows), longest, *rows[0].shape[1:]
     # Every token of several layers is too much to widen on the host.
     half = rows[0].ndim == 4 and all(row.dtype == np.float16 for row in rows)
-    padded = torch.empty(
-        shape, dtype=torch.float16 if half else torch.float32, pin_memory=device.type == "cuda"
+    # Layers are read one at a time, so each lies together in memory.
+    order = (2, 0, 1, 3, 4) if len(shape) == 5 else tuple(range(len(shape)))
+    padded = torch.empty_permuted(
+        shape, order, dtype=torch.float16 if half else torch.float32, pin_memory=device.type == "cuda"
     )
     for target, row in zip(padded.numpy(), rows, strict=True):
         target[: len(row)], target[len(row) :] = row, 0
