@@ -48,7 +48,7 @@ def table(results: Sequence[Result], bandwidth: float) -> Iterator[str]:
 def draw(results: Sequence[Result], path: Path) -> None:
     """Bars of the headline jobs' speed over the fastest rival of any library."""
     rows: dict[str, dict[bool, float]] = {}
-    for result in results:
+    for result in sorted(results, key=lambda result: result.job.headline.endswith("step")):
         if result.job.headline:
             rows.setdefault(result.job.headline, {})[result.job.backward] = (
                 min(result.rivals.values()) / result.seconds
