@@ -14,6 +14,7 @@ from benchmarks import plain
 from vtgfast import Assignment, Pyramid, nn
 from vtgfast.models import Model
 from vtgfast.models.mq.adapter import Adapter, time_features
+from vtgfast.ops.noise import random_bytes
 from vtgfast.reference.bilstm import gather_frames
 
 Form = Callable[..., Any]
@@ -57,9 +58,7 @@ def published_copy(model: Model) -> Model:
 
 def _draw_keep(shape: Sequence[int], rate: float) -> Tensor:
     """Eight channels a draw, which is several times faster than PyTorch's own dropout."""
-    count = math.prod(shape)
-    draws = torch.randint(-(2**63), 2**63 - 1, ((count + 7) // 8,)).view(torch.uint8)
-    return draws[:count].view(*shape) >= round(256 * rate)
+    return random_bytes(math.prod(shape), torch.device("cpu")).view(*shape) >= round(256 * rate)
 
 
 def _dropout(module: torch.nn.Dropout, x: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ def add_encoding(parser: argparse.ArgumentParser, default: str) -> None:
     parser.add_argument(
         "--fps", type=float, metavar="X", help=f"frames a second (default: {default}, else {DEFAULT_FPS:g})"
     )
-    parser.add_argument("--device", help="cpu, cuda or cuda:N (default: the GPU if there is one)")
+    common.add_device(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

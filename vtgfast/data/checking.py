@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -72,7 +71,7 @@ def check(
     fps: float | None = None,
 ) -> Report:
     """Check files of labels, each alone and against the others, and any `features` and `text` for them."""
-    paths = list(dict.fromkeys(os.fspath(path) for path in each_path(labels)))
+    paths = list(dict.fromkeys(each_path(labels)))
     if not paths:
         raise InputError("give one or more files of labels to check")
     report, rows = Report([], []), {}

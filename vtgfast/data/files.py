@@ -7,7 +7,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +42,8 @@ def _as_windows_1252(error: Any) -> tuple[str, int]:
 codecs.register_error(_WINDOWS_1252, _as_windows_1252)
 
 
-def each_path(paths: Paths) -> list[PathLike]:
-    return [paths] if isinstance(paths, str | os.PathLike) else list(paths or ())
+def each_path(paths: PathLike | Iterable[PathLike] | None) -> list[str]:
+    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths or ())]
 
 
 def read_lines(path: PathLike) -> Iterator[str]:
@@ -200,7 +200,7 @@ def require_writable(out: PathLike, *inputs: Paths) -> None:
     """Before any work: `out` is no folder, and none of the `inputs`, which may end in ::KEY."""
     if os.path.isdir(out):
         raise InputError(f"{out}: --out must be a file, and this is a folder")
-    for given in (os.fspath(path) for paths in inputs for path in each_path(paths)):
+    for given in (path for paths in inputs for path in each_path(paths)):
         for path in {given, given.partition("::")[0]}:
             if os.path.isfile(out) and os.path.isfile(path) and os.path.samefile(out, path):
                 raise InputError(f"{out}: --out would overwrite a file that is being read")

@@ -1,6 +1,8 @@
 import torch
 from torch import Tensor
 
+from vtgfast.ops.noise import random_bytes
+
 _LEVELS = 2**16
 
 
@@ -11,6 +13,6 @@ class Dropout(torch.nn.Dropout):
         dropped = round(self.p * _LEVELS)
         if not (self.training and x.is_cpu and 0 < dropped < _LEVELS):
             return super().forward(x)
-        draws = torch.randint(-(2**63), 2**63 - 1, ((x.numel() + 3) // 4,)).view(torch.int16)
-        kept = draws[: x.numel()].view(x.shape) >= dropped - _LEVELS // 2
+        draws = random_bytes(2 * x.numel(), x.device).view(torch.int16)
+        kept = draws.view(x.shape) >= dropped - _LEVELS // 2
         return x * kept.to(x.dtype).mul_(_LEVELS / (_LEVELS - dropped))

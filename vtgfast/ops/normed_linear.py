@@ -7,6 +7,7 @@ from torch import Tensor
 from vtgfast import reference
 from vtgfast.ops import backends, checks
 from vtgfast.ops.fused import FusedOp, public_op
+from vtgfast.ops.noise import random_bytes
 
 _RATE_DIGITS = 12  # binary digits of the share that is kept
 
@@ -60,11 +61,9 @@ def normed_linear(
 def draw_keep(shape: tuple[int, ...], dropout: float, device: torch.device) -> tuple[Tensor, float]:
     """Random bytes whose bits are clear at a rate within 2^-12 of `dropout`, and that rate."""
     kept = min(max(round((1 - dropout) * 2**_RATE_DIGITS), 1), 2**_RATE_DIGITS - 1)
-    count = math.prod(shape)
 
     def fair() -> Tensor:
-        words = torch.randint(-(2**63), 2**63 - 1, ((count + 7) // 8,), device=device)
-        return words.view(torch.uint8)[:count].view(shape)
+        return random_bytes(math.prod(shape), device).view(shape)
 
     # From the lowest digit up: AND with a fair bit halves the chance of a 1, and OR that of a 0.
     lowest = (kept & -kept).bit_length()

@@ -18,7 +18,7 @@ from vtgfast.data.dataset import Dataset, hold_out, without_lost_windows
 from vtgfast.data.encoder import encode_tokens
 from vtgfast.data.errors import InputError
 from vtgfast.data.features import FeatureStore, first_spellings, open_features
-from vtgfast.data.files import PathLike
+from vtgfast.data.files import PathLike, each_path
 from vtgfast.data.queries import Query, read_queries
 from vtgfast.data.rates import stated_rate
 from vtgfast.data.sources import Sources
@@ -46,10 +46,6 @@ class Data:
     text_source: str | None  # --text, or the encoder of a store
 
 
-def as_paths(paths: PathLike | Sequence[PathLike]) -> tuple[str, ...]:
-    return (os.fspath(paths),) if isinstance(paths, str | os.PathLike) else tuple(os.fspath(p) for p in paths)
-
-
 def given_sources(
     train: PathLike | None,
     val: PathLike | None,
@@ -59,8 +55,8 @@ def given_sources(
     durations: PathLike | Sequence[PathLike] = (),
 ) -> Sources | None:
     """The data that the arguments name, with absolute paths; None if they name none."""
-    folders = tuple(os.path.join(os.getcwd(), path) for path in as_paths(features))
-    tables = tuple(map(os.path.abspath, as_paths(durations)))
+    folders = tuple(os.path.join(os.getcwd(), path) for path in each_path(features))
+    tables = tuple(map(os.path.abspath, each_path(durations)))
     if train is None and val is None and not folders and not tables and text is None and fps is None:
         return None
     if train is None or not folders:

@@ -12,13 +12,13 @@ import torch
 from tqdm import tqdm
 
 from vtgfast.data.errors import InputError
-from vtgfast.data.files import PathLike
+from vtgfast.data.files import PathLike, each_path
 from vtgfast.data.store import Store, Video, is_store
 from vtgfast.training.devices import pick_device
 from vtgfast.video import writing
 from vtgfast.video.encoders import DEFAULT_ENCODER, Encoder, is_gone, recorded_encoder
 from vtgfast.video.extra import require_extra
-from vtgfast.video.paths import absolute, as_list, video_files
+from vtgfast.video.paths import absolute, video_files
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ def extract(
     check_sampling(fps, layers)
     if not 0 <= rank < world_size:
         raise InputError(f"rank must be from 0 to {world_size - 1}, not {rank}")
-    if not (files := video_files(as_list(videos))):
+    if not (files := video_files(each_path(videos))):
         raise InputError("no videos were given")
     writing.require_room_for_store(folder := Path(out))
     if is_store(folder):

@@ -2,21 +2,16 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from vtgfast.data.errors import InputError
-from vtgfast.data.files import PathLike
 
 _VIDEO_NAME = re.compile(
     r"[^.].*\.(3g[2p]|asf|avi|dv|f4v|flv|m2ts|m4v|mkv|mov|mp4|mpe?g|mts|mxf|ogv|qt|ts|vob|webm|wmv|y4m)",
     re.IGNORECASE | re.DOTALL,
 )
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
-
-
-def as_list(paths: PathLike | Iterable[PathLike]) -> list[str]:
-    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
 
 
 def video_files(paths: Sequence[str]) -> list[str]:

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from vtgfast.data.errors import InputError
-from vtgfast.data.files import PathLike
+from vtgfast.data.files import PathLike, each_path
 from vtgfast.data.store import Encoding, Store, Video, is_store
 from vtgfast.reports.moments import Timeline
 from vtgfast.training.devices import pick_device
@@ -22,7 +22,7 @@ from vtgfast.video.encoders import DEFAULT_ENCODER, Encoder, recorded_encoder
 from vtgfast.video.extra import require_extra
 from vtgfast.video.hits import Hit, Search
 from vtgfast.video.moment import Moment
-from vtgfast.video.paths import as_list, cache_folder, has_video_name, video_files
+from vtgfast.video.paths import cache_folder, has_video_name, video_files
 from vtgfast.video.shelves import Shelf, whole_store
 from vtgfast.video.trained import search_shelf
 from vtgfast.video.writing import Source
@@ -73,7 +73,7 @@ class Library:
     ) -> None:
         require_extra()
         extraction.check_sampling(fps)
-        if not (paths := as_list(videos)):
+        if not (paths := each_path(videos)):
             raise InputError("no videos were given")
         if text is not None and run is None:
             raise InputError("--text is for a --run; without one, the encoder reads the query")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from vtgfast.data.errors import InputError
-from vtgfast.data.files import PathLike, Paths, require_writable
+from vtgfast.data.files import PathLike, Paths, each_path, require_writable
 from vtgfast.data.queries import read_queries
 from vtgfast.data.words import tokenize
 from vtgfast.metrics import read_matched
@@ -24,7 +24,6 @@ from vtgfast.training.auditing.training_set import (
     require_durations,
 )
 from vtgfast.training.loaded import LoadedRun
-from vtgfast.training.preparation import as_paths
 from vtgfast.training.run import Run
 
 log = logging.getLogger(__name__)
@@ -58,7 +57,7 @@ def audit(
     the maps are made from: by default the run's training file, or failing that, the queries. `words` get
     maps beside the most biased ones. `scramble` is the frames in each reordered piece. `out` is the page.
     """
-    features, durations = as_paths(features), as_paths(durations or ())
+    features, durations = each_path(features), each_path(durations or None)
     read = functools.partial(read_queries, durations=durations)
     named = _named_words(words)
     _require_counts(examples=(examples, 0), scramble=(scramble, 1), seed=(seed, 0))
