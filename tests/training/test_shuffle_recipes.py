@@ -5,7 +5,7 @@ import torch
 from tests.training.small import MODEL, small, small_data
 from vtgfast.data import InputError, Query, write_queries
 from vtgfast.training import load_recipe, predict, schema, train
-from vtgfast.training.inference import infer
+from vtgfast.training.inference import answer
 from vtgfast.training.preparation import CPU, given_sources, load_data
 
 RELEASED = {"model.released": True}
@@ -43,7 +43,7 @@ def answer_with(monkeypatch, recipe, dataset, batch, first, last):
     logits = 30.0 * torch.eye(batch.frames.shape[1])[[first, last], None]
     monkeypatch.setattr(model.heads, "forward", lambda *_: logits.unbind())
     assert model.losses(batch)["span"] < 1e-4
-    return infer(model, dataset, recipe, CPU)[0].windows[0]
+    return answer(model, dataset, recipe, CPU)[0].prediction.windows[0]
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from vtgfast.data.words import TextOptions
 
 log = logging.getLogger(__name__)
 
+ALL = slice(None)
 POOL_BATCHES = 8  # sorting a larger pool pads less, but puts a video's queries in one batch more often
 
 
@@ -30,6 +31,13 @@ class Crop(NamedTuple):
     query: int
     start: int
     stop: int
+
+
+class Example(NamedTuple):
+    """What one query trains on in one pass."""
+
+    crop: Crop
+    moment: np.ndarray  # start and end, in the crop's frames
 
 
 class Dataset:
@@ -59,25 +67,33 @@ class Dataset:
         dataset._order = order
         return dataset
 
-    def training_batches(
-        self, size: int, rng: np.random.Generator, device: torch.device, *, sort: bool = True
-    ) -> Iterator[Batch]:
-        """One pass. Each query draws one of its windows, and a long video a crop that holds it."""
+    def draw_pass(self, size: int, rng: np.random.Generator, *, sort: bool = True) -> Iterator[list[Example]]:
+        """Every query once, in groups of `size`. Each draws a window, and a long video a crop to hold it."""
         order, groups = rng.permutation(len(self)), []
         for pool in _chunks(order, size * POOL_BATCHES):
             groups += _chunks(pool[np.argsort(self.lengths[pool], kind="stable")] if sort else pool, size)
         for group in rng.permutation(len(groups)):
-            crops, moments = zip(*(self._draw(index, rng) for index in groups[group]), strict=True)
-            labels = self._saliency(crops) if self._rated else {}
-            if not self.queries[0].windows:
-                yield self._collate(crops, None, device, **labels)
-            else:
-                yield self._collate(
-                    crops, np.stack(moments), device, windows=self._windows(crops, moments), **labels
-                )
+            yield [Example(*self._draw(index, rng)) for index in groups[group]]
 
-    def inference_batches(self, size: int, device: torch.device) -> Iterator[tuple[list[Crop], Batch]]:
-        """Every frame of every query's video. A long one comes in crops that overlap by half or more."""
+    def training_batch(self, examples: Sequence[Example], device: torch.device) -> Batch:
+        crops, moments = zip(*examples, strict=True)
+        labels = self._saliency(crops) if self._rated else {}
+        if not self.queries[0].windows:
+            return self._collate(crops, None, device, **labels)
+        return self._collate(
+            crops, np.stack(moments), device, windows=self._windows(crops, moments), **labels
+        )
+
+    def training_batches(self, size: int, rng: np.random.Generator, device: torch.device) -> Iterator[Batch]:
+        return (self.training_batch(examples, device) for examples in self.draw_pass(size, rng))
+
+    def inference_batches(
+        self, size: int, device: torch.device, part: slice = ALL
+    ) -> Iterator[tuple[list[Crop], Batch]]:
+        """Every frame of every query's video. A long one comes in crops that overlap by half or more.
+
+        `part` picks some of the batches, for one of several processes.
+        """
         crops = []
         for index, length in enumerate(self.lengths.tolist()):
             spare = max(0, length - self._max_frames)
@@ -86,7 +102,7 @@ class Dataset:
         # The queries about one crop go side by side, so that they can share its work.
         ranks = {vid: rank for rank, vid in enumerate(dict.fromkeys(query.vid for query in self.queries))}
         crops.sort(key=lambda crop: (crop.stop - crop.start, ranks[self.queries[crop.query].vid], crop.start))
-        for first in range(0, len(crops), size):
+        for first in range(0, len(crops), size)[part]:
             group = crops[first : first + size]
             rows, starts, _ = np.array(group).T
             clock = np.stack([self.rates[rows], starts, self.durations[rows] * self.rates[rows] - starts], 1)

@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from vtgfast.data.errors import InputError, brief
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike] | None
 Record = tuple[str, dict[str, Any]]  # a JSON object, after its place for messages
+PARTIAL_FILES = ".*.partial"  # what `replacing` leaves behind if its process is killed
 
 # Latin text in Windows-1252 is next to never valid UTF-8, so each stray byte can be read as the former.
 _WINDOWS_1252 = "vtgfast.windows-1252"
@@ -208,19 +210,35 @@ def require_writable(out: PathLike, *inputs: Paths) -> None:
 
 @contextlib.contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` once it is whole."""
+    """A path to write to, which takes the place of `path` once it is whole and on the disk."""
     path = Path(path)
     if path.exists() and not path.is_file():  # a pipe or /dev/stdout must not be replaced
         yield path
         return
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{target.name[:48]}.{secrets.token_hex(4)}.partial")
     try:
         yield partial
-        partial.replace(path)
+        _flush(partial, os.O_RDWR)
+        partial.replace(target)
+    except OSError as error:
+        if error.errno and str(error.filename or partial) == str(partial):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
     finally:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
+    with contextlib.suppress(OSError):  # not every system can flush a folder
+        _flush(target.parent, os.O_RDONLY)
+
+
+def _flush(path: Path, flags: int) -> None:
+    descriptor = os.open(path, flags)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def write_records(path: PathLike, records: list[dict[str, Any]]) -> None:

@@ -1,14 +1,14 @@
 """From a model to windows in seconds. Validation and `predict` share this path."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
-from vtgfast.data.dataset import Crop, Dataset
+from vtgfast.data.dataset import ALL, Crop, Dataset
 from vtgfast.data.errors import InputError
 from vtgfast.data.predictions import Prediction
 from vtgfast.data.ratings import CLIP_SECONDS
@@ -31,62 +31,86 @@ class Answer(NamedTuple):
     duration: float  # of the video, in seconds
 
 
-def infer(model: Model, dataset: Dataset, recipe: Recipe, device: torch.device) -> list[Prediction]:
-    return [found.prediction for found in answer(model, dataset, recipe, device)]
+class Decoded(NamedTuple):
+    """One row of a model's `Moments`. The windows are in the crop's own frames."""
+
+    crop: Crop
+    windows: np.ndarray
+    scores: np.ndarray
+    evidence: float
+    saliency: np.ndarray | None
+    inside: np.ndarray | None
 
 
-@torch.no_grad()
 def answer(
     model: Model, dataset: Dataset, recipe: Recipe, device: torch.device, count: int = WINDOWS
 ) -> list[Answer]:
-    model.eval()
-    crops, results, protocol = [], [], PROTOCOLS[recipe.protocol]
-    batches = dataset.inference_batches(recipe.batch_size, device)
-    with devices.autocast(devices.inference_precision(recipe.precision, device), device):
-        for group, batch in tqdm(batches, "predicting", unit=" batches", leave=False, disable=None, delay=1):
-            crops += group
-            results.append(model.decode(batch, count, recipe.nms_iou))
-    windows, scores, evidence = (
-        torch.cat(part).cpu().double().numpy() for part in zip(*(r[:3] for r in results), strict=True)
-    )
-    windows += np.array([crop.start for crop in crops])[:, None, None]
-    curves, insides = (
-        [row for part in parts if part is not None for row in part.float().cpu().numpy()]
-        for parts in ([result.saliency for result in results], [result.inside for result in results])
-    )
+    return join_crops(decode_crops(model, dataset, recipe, device, count), dataset, recipe, count)
 
-    rows_of: list[list[int]] = [[] for _ in dataset.queries]
-    for row, crop in enumerate(crops):
-        rows_of[crop.query].append(row)
-    answers = []
-    for index, (query, rows) in enumerate(zip(dataset.queries, rows_of, strict=True)):
-        rate, duration = dataset.rates[index], dataset.durations[index]
-        parts = [crops[row] for row in rows]
-        curve = _average(parts, [curves[row] for row in rows]) if curves else np.zeros(0)
-        if not all(np.isfinite(part).all() for part in (windows[rows], scores[rows], evidence[rows], curve)):
-            raise InputError(
-                f"{query.where}: the model's scores are not finite; if the features are huge, train with "
-                "features.normalize=l2 or precision=fp32"
-            )
-        kept = rounded = None
-        if protocol.windows:
-            found, weights = _merge(windows[rows], scores[rows], evidence[rows], recipe.nms_iou, count)
-            last = None if recipe.features.pad else duration  # the padding then counts as video
-            kept = tuple((start, end) for start, end in (found / rate).round(4).clip(0, last).tolist())
-            rounded = _shortened(weights)
-        frame_scores = curve
-        if insides and not curves:
-            shares = np.exp(evidence[rows] - evidence[rows].max())
-            frame_scores = _average(
-                parts, [insides[row] * share for row, share in zip(rows, shares, strict=True)]
-            )
-        saliency = _shortened(curve) if curves else None
-        prediction = Prediction(query.qid, query.vid, query.text, kept, rounded, saliency=saliency)
-        result = Answer(prediction, float(evidence[rows].max()), frame_scores, float(rate), float(duration))
-        if protocol.ratings == "qvhighlights":
-            result = result._replace(prediction=in_clips(result))
-        answers.append(result)
-    return answers
+
+@torch.no_grad()
+def decode_crops(
+    model: Model,
+    dataset: Dataset,
+    recipe: Recipe,
+    device: torch.device,
+    count: int = WINDOWS,
+    part: slice = ALL,
+) -> list[Decoded]:
+    """Up to `count` windows in each crop of the `part` of the batches."""
+    model.eval()
+    batches, results = dataset.inference_batches(recipe.batch_size, device, part), []
+    hidden = True if part.start else None
+    with devices.autocast(devices.inference_precision(recipe.precision, device), device):
+        for crops, batch in tqdm(
+            batches, "predicting", unit=" batches", leave=False, disable=hidden, delay=1
+        ):
+            results.append((crops, model.decode(batch, count, recipe.nms_iou)))
+    # Only now, so that a GPU is never kept waiting for its next batch.
+    decoded: list[Decoded] = []
+    for crops, found in results:
+        columns = [[None] * len(crops) if x is None else x.cpu().double().numpy() for x in found]
+        decoded += map(Decoded._make, zip(crops, *columns, strict=True))
+    return decoded
+
+
+def join_crops(
+    decoded: Iterable[Decoded], dataset: Dataset, recipe: Recipe, count: int = WINDOWS
+) -> list[Answer]:
+    """Each query's answer, from all its crops in any order."""
+    by_query: list[list[Decoded]] = [[] for _ in dataset.queries]
+    for one in sorted(decoded, key=lambda one: one.crop):
+        by_query[one.crop.query].append(one)
+    return [_join(parts, dataset, recipe, count) for parts in by_query]
+
+
+def _join(parts: Sequence[Decoded], dataset: Dataset, recipe: Recipe, count: int) -> Answer:
+    crops, protocol = [one.crop for one in parts], PROTOCOLS[recipe.protocol]
+    index = crops[0].query
+    query, rate, duration = dataset.queries[index], dataset.rates[index], dataset.durations[index]
+    windows = np.stack([one.windows + one.crop.start for one in parts])
+    scores, evidence = np.stack([one.scores for one in parts]), np.array([one.evidence for one in parts])
+    curves = [one.saliency for one in parts if one.saliency is not None]
+    frame_scores = _average(crops, curves) if curves else np.zeros(0)
+    if not all(np.isfinite(values).all() for values in (windows, scores, evidence, frame_scores)):
+        raise InputError(
+            f"{query.where}: the model's scores are not finite; if the features are huge, train with "
+            "features.normalize=l2 or precision=fp32"
+        )
+    saliency = _shortened(frame_scores) if curves else None
+    shares = np.exp(evidence - evidence.max())
+    insides = [one.inside * share for one, share in zip(parts, shares, strict=True) if one.inside is not None]
+    if insides and not curves:
+        frame_scores = _average(crops, insides)
+    kept = rounded = None
+    if protocol.windows:
+        found, weights = _merge(windows, scores, shares, recipe.nms_iou, count)
+        last = None if recipe.features.pad else duration  # the padding then counts as video
+        kept = tuple((start, end) for start, end in (found / rate).round(4).clip(0, last).tolist())
+        rounded = _shortened(weights)
+    prediction = Prediction(query.qid, query.vid, query.text, kept, rounded, saliency=saliency)
+    result = Answer(prediction, float(evidence.max()), frame_scores, float(rate), float(duration))
+    return result._replace(prediction=in_clips(result)) if protocol.ratings == "qvhighlights" else result
 
 
 def in_clips(found: Answer) -> Prediction:
@@ -112,12 +136,12 @@ def _average(crops: Sequence[Crop], curves: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _merge(
-    windows: np.ndarray, scores: np.ndarray, evidence: np.ndarray, nms_iou: float, count: int
+    windows: np.ndarray, scores: np.ndarray, shares: np.ndarray, nms_iou: float, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """The best windows of all the crops of one video."""
     real = scores >= 0
-    windows, scores = windows[real], (scores * np.exp(evidence - evidence.max())[:, None])[real]
-    if len(evidence) == 1:
+    windows, scores = windows[real], (scores * shares[:, None])[real]
+    if len(shares) == 1:
         return windows, scores
     # Suppression costs the square of its input, and a window can only repeat in the few crops that hold it.
     best = np.argsort(-scores, kind="stable")[: 10 * count]

@@ -24,7 +24,7 @@ from vtgfast.training import devices, schema
 from vtgfast.training.baselines import blind_baselines, random_baselines
 from vtgfast.training.domains import domains_to_train, mean_scores
 from vtgfast.training.feature_kind import FeatureKind
-from vtgfast.training.inference import infer
+from vtgfast.training.inference import answer
 from vtgfast.training.matcher import save_matcher
 from vtgfast.training.preparation import (
     Data,
@@ -282,7 +282,7 @@ def _run_epoch(epoch: int, trainer: Trainer, data: Data) -> Epoch:
         log.warning("steps skipped because their loss overflowed float16: %d", (~finite).sum())
     losses = dict(zip(steps[0], values[:, finite].double().mean(1).tolist(), strict=True))
     with named("validate"):
-        predictions = infer(trainer.result, data.val, recipe, device)
+        predictions = [a.prediction for a in answer(trainer.result, data.val, recipe, device)]
     scores = PROTOCOLS[recipe.protocol].score(predictions, data.val.queries)
     if recipe.metric not in scores:
         raise InputError(

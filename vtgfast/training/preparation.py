@@ -177,7 +177,8 @@ def epoch_batches(
     recipe: Recipe, data: Data, rng: np.random.Generator, device: torch.device
 ) -> Iterator[Batch]:
     for _ in range(recipe.passes):
-        yield from data.train.training_batches(recipe.batch_size, rng, device, sort=recipe.sort_batches)
+        for examples in data.train.draw_pass(recipe.batch_size, rng, sort=recipe.sort_batches):
+            yield data.train.training_batch(examples, device)
 
 
 @dataclasses.dataclass(frozen=True)
