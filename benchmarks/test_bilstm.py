@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import vtgfast
-from benchmarks import outside, plain
+from benchmarks import libraries, plain
 from benchmarks.contest import Job, as_call
 from benchmarks.lengths import charades_lengths
 
@@ -45,7 +45,7 @@ def test_bilstm(contest, shape, backward):
     if lengths.min() == lengths.max():
         rivals["`nn.LSTM`"] = call(lambda x, _: lstm(x)[0], lstm)
     if not backward:
-        rivals["ONNX Runtime"] = outside.onnx_runtime(
+        rivals["ONNX Runtime"] = libraries.onnx_runtime(
             partial(plain.packed_lstm, lstm), x, lengths, modules=[lstm]
         )
     operations = 2 * 8 * H * (D + H) * int(lengths.sum()) * (3 if backward else 1)

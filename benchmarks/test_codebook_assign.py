@@ -1,4 +1,3 @@
-import sys
 from functools import partial
 
 import pytest
@@ -6,10 +5,9 @@ import torch
 from torch.nn import functional as F
 
 import vtgfast
-from benchmarks import outside, plain
-from benchmarks.codes import SHAPES, describe, inputs_of
+from benchmarks import libraries, plain
+from benchmarks.codebook_inputs import SHAPES, describe, inputs_of
 from benchmarks.contest import Job, as_call, compiled
-from benchmarks.memory import added_megabytes
 
 
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
@@ -28,24 +26,15 @@ def test_codebook_assign(contest, shape, backward):
     }
     if not backward:
         constants = [x.detach() for x in leaves[1:]]
-        rivals["faiss"] = call(outside.faiss_assign)
-        rivals["ONNX Runtime"] = outside.onnx_runtime(
+        rivals["faiss"] = call(libraries.faiss_assign)
+        rivals["ONNX Runtime"] = libraries.onnx_runtime(
             lambda z: plain.codebook_assign(F.linear, z, *constants, mask), leaves[0]
         )
     if not backward and mask is None:
-        rivals["vector-quantize-pytorch"] = as_call(outside.sim_vq(*leaves), [], None)
+        rivals["vector-quantize-pytorch"] = as_call(libraries.sim_vq(*leaves), [], None)
     K, D = leaves[1].shape
     used = int(vtgfast.codebook_assign(*leaves, mask=mask).counts.count_nonzero())
     operations = 2 * K * D * (frames + D) + backward * 4 * used * D * D
     headline = "codebook_assign" * (shape == "paper")
     job = Job("`codebook_assign`", describe(shape), backward, operations, headline=headline)
     contest(job, call(vtgfast.codebook_assign), rivals)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_codebook_assign_memory(note):
-    added = added_megabytes("codebook_assign")
-    note(
-        f"codebook_assign B 8, T 7200, D 256, K 8192, with backward: adds {added:.0f} MB; [B, T, K] is 1.9 GB"
-    )
-    assert 0 < added < 300

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import vtgfast
-from benchmarks import outside, plain
+from benchmarks import libraries, plain
 from benchmarks.contest import Job, as_call, compiled
 from benchmarks.lengths import charades_lengths
 from tests.support.ops.conv_pyramid import OP, levels_of
@@ -40,7 +40,7 @@ def test_conv_pyramid(contest, shape, backward):
         "oneDNN on pairs": call(plain.conv_pyramid, partial(plain.by_product, linear=plain.by_onednn)),
     }
     if not backward:
-        rivals["ONNX Runtime"] = outside.onnx_runtime(
+        rivals["ONNX Runtime"] = libraries.onnx_runtime(
             lambda x: plain.conv_pyramid(plain.by_product, x, levels_of(given, DEPTHS), lengths), given["x"]
         )
     rows = sum((length >> depth) * (2**depth - 1) for length in real for depth in DEPTHS)

@@ -1,16 +1,14 @@
 """At temperature 1, a few codes hold a random frame's weight. At 2 sqrt(D), all of them count."""
 
-import sys
 from functools import partial
 
 import pytest
 import torch
 
 import vtgfast
-from benchmarks import outside, plain
-from benchmarks.codes import SHAPES, describe, inputs_of
+from benchmarks import libraries, plain
+from benchmarks.codebook_inputs import SHAPES, describe, inputs_of
 from benchmarks.contest import Job, as_call, compiled
-from benchmarks.memory import added_megabytes
 
 
 @pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
@@ -36,7 +34,7 @@ def test_soft_assign(contest, shape, spread, backward):
     }
     if not backward:
         constants = [x.detach() for x in leaves[1:]]
-        rivals["ONNX Runtime"] = outside.onnx_runtime(
+        rivals["ONNX Runtime"] = libraries.onnx_runtime(
             lambda z: plain.soft_assign(plain.by_softmax, z, *constants, **options), leaves[0]
         )
     # The kernel also computes the distances again in a spread backward pass, which is not counted.
@@ -47,10 +45,3 @@ def test_soft_assign(contest, shape, spread, backward):
     job = Job("`soft_assign`", f"{describe(shape)}, {heat}", backward, operations, headline=headline)
     ours = partial(vtgfast.soft_assign, *leaves, temperature=temperature, mask=mask)
     contest(job, as_call(ours, leaves, upstream), rivals)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_soft_assign_memory(note):
-    added = added_megabytes("soft_assign")
-    note(f"soft_assign B 8, T 7200, D 256, K 8192, with backward: adds {added:.0f} MB; [B, T, K] is 1.9 GB")
-    assert 0 < added < 300

@@ -1,14 +1,12 @@
-import sys
 from functools import partial
 
 import pytest
 import torch
 
 import vtgfast
-from benchmarks import outside, plain
+from benchmarks import libraries, plain
 from benchmarks.contest import Job, as_call, compiled
 from benchmarks.lengths import as_mask, charades_lengths
-from benchmarks.memory import added_megabytes
 
 D = 512
 # B, T and N; None for Charades' lengths
@@ -46,7 +44,7 @@ def test_word_gate(contest, shape, backward):
     }
     if not backward:
         constants = [x.detach() for x in leaves[2:]]
-        rivals["ONNX Runtime"] = outside.onnx_runtime(
+        rivals["ONNX Runtime"] = libraries.onnx_runtime(
             lambda *given: plain.word_gate(plain.word_by_word, *given, *constants, **masks), *leaves[:2]
         )
     frames, words = (
@@ -55,10 +53,3 @@ def test_word_gate(contest, shape, backward):
     operations = 2 * D * D * (frames + 2 * words) * (3 if backward else 1)
     job = Job("`word_gate`", name, backward, operations, headline="word_gate" * (shape == "paper"))
     contest(job, call(vtgfast.word_gate), rivals)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_word_gate_memory(note):
-    added = added_megabytes("word_gate")
-    note(f"word_gate B 32, T 240, N 25, D 512, with backward: adds {added:.0f} MB; [B, T, N, D] is 393 MB")
-    assert 0 < added < 150

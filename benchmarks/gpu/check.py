@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from benchmarks.gpu import tables
-from benchmarks.gpu.stages import STAGES, Setting, Skipped, Stage
+from benchmarks.gpu.stages import STAGES, Context, Skipped, Stage
 from benchmarks.gpu.steps import Ending, run_step, stop_all
 
 _LOG_CHARACTERS = 400_000  # kept from each end of a step's output
@@ -31,17 +31,17 @@ class Result:
     endings: Sequence[Ending] = ()
 
 
-def check(stages: Mapping[str, Stage], setting: Setting, limit: float) -> int:
+def check(stages: Mapping[str, Stage], context: Context, limit: float) -> int:
     """Run the stages within `limit` seconds. The report is kept up to date, in case the run is cut short."""
     deadline = time.monotonic() + limit
     results = {name: Result(name, "not run", "") for name in stages}
-    _write(list(results.values()), setting)
+    _write(list(results.values()), context)
     for group in _groups(stages):
         print(f"running {', '.join(group)}", file=sys.stderr, flush=True)
-        for result in _side_by_side(lambda name: _run_stage(name, stages[name], setting, deadline), group):
+        for result in _side_by_side(lambda name: _run_stage(name, stages[name], context, deadline), group):
             results[result.name] = result
-        _write(list(results.values()), setting)
-    print(f"{_overview(list(results.values()), setting)}\n\nThe report is {setting.out / 'report.md'}")
+        _write(list(results.values()), context)
+    print(f"{_overview(list(results.values()), context)}\n\nThe report is {context.out / 'report.md'}")
     return int(any(result.status == "FAILED" for result in results.values()))
 
 
@@ -62,11 +62,11 @@ def _side_by_side(function: Callable[[Any], Any], items: Sequence[Any]) -> list[
             raise
 
 
-def _run_stage(name: str, stage: Stage, setting: Setting, deadline: float) -> Result:
+def _run_stage(name: str, stage: Stage, context: Context, deadline: float) -> Result:
     began = time.monotonic()
     deadline = min(deadline, began + stage.seconds)
     try:
-        steps = stage.plan(setting)
+        steps = stage.plan(context)
     except Skipped as reason:
         return Result(name, "skipped", str(reason))
     if stage.shares_the_gpu:
@@ -74,21 +74,21 @@ def _run_stage(name: str, stage: Stage, setting: Setting, deadline: float) -> Re
     else:
         endings = [run_step(step, deadline) for step in steps]
     problems = "; ".join(f"{ending.step.name}: {ending.problem}" for ending in endings if ending.problem)
-    status = "FAILED" if problems else "passed" if setting.gpu else "rehearsed"
+    status = "FAILED" if problems else "passed" if context.gpu else "rehearsed"
     return Result(name, status, problems, time.monotonic() - began, endings)
 
 
-def _overview(results: Sequence[Result], setting: Setting) -> str:
+def _overview(results: Sequence[Result], context: Context) -> str:
     machine = (
-        torch.cuda.get_device_name() if setting.gpu else "No GPU, so this is only a rehearsal on the CPU"
+        torch.cuda.get_device_name() if context.gpu else "No GPU, so this is only a rehearsal on the CPU"
     )
     rows = [[result.name, result.status, f"{result.seconds:.0f}", result.note] for result in results]
     versions = f"torch {torch.__version__}, Python {platform.python_version()}"
     return f"{machine}; {versions}.\n\n{tables.table(['stage', 'result', 'seconds', 'note'], rows)}"
 
 
-def _write(results: Sequence[Result], setting: Setting) -> None:
-    report, logs = ["# GPU check", _overview(results, setting)], []
+def _write(results: Sequence[Result], context: Context) -> None:
+    report, logs = ["# GPU check", _overview(results, context)], []
     for result in results:
         report += [f"## {result.name}"] if result.endings else []
         for ending in result.endings:
@@ -97,8 +97,8 @@ def _write(results: Sequence[Result], setting: Setting) -> None:
             if len(log) > 2 * _LOG_CHARACTERS:
                 log = f"{log[:_LOG_CHARACTERS]}\n[...]\n{log[-_LOG_CHARACTERS:]}"
             logs.append(f"===== {result.name}: {step.name}\n$ {shlex.join(map(str, step.command))}\n{log}\n")
-    (setting.out / "report.md").write_text("\n\n".join(filter(None, report)) + "\n", encoding="utf-8")
-    (setting.out / "logs.txt").write_text("".join(logs), encoding="utf-8")
+    (context.out / "report.md").write_text("\n\n".join(filter(None, report)) + "\n", encoding="utf-8")
+    (context.out / "logs.txt").write_text("".join(logs), encoding="utf-8")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -115,7 +115,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         return check(
-            chosen, Setting(args.out.resolve(), Path(scratch), torch.cuda.is_available()), args.limit
+            chosen, Context(args.out.resolve(), Path(scratch), torch.cuda.is_available()), args.limit
         )
 
 

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import vtgfast
 from benchmarks.gpu.workload import Draw, Form, Workload
+from benchmarks.plain import all_pairs, all_pairs_by_product
 
 SHAPES = [
     {"B": 32, "T": 128, "N": 15, "D": 512},
@@ -26,7 +27,7 @@ def build(draw: Draw, B: int, T: int, N: int, D: int) -> Workload:
         exact=_exact,
         ours=_ours,
         rivals={
-            "product": Form(functools.partial(_rival, _scores_by_product)),
+            "product": Form(functools.partial(_rival, all_pairs_by_product)),
             "recompute": Form(functools.partial(_rival, _scores_recomputed), eager=False),
         },
     )
@@ -43,17 +44,9 @@ def _exact(frames: Tensor, words: Tensor, frame_mask: Tensor, word_mask: Tensor,
     return [torch.cat(gated)]
 
 
-def _scores_by_product(video: Tensor, text: Tensor, p: Tensor) -> Tensor:
-    return (video[:, :, None] + text[:, None]).tanh_() @ p
-
-
-def _scores_by_sum(video: Tensor, text: Tensor, p: Tensor) -> Tensor:
-    return (torch.tanh(video[:, :, None] + text[:, None]) * p).sum(-1)
-
-
 def _scores_recomputed(video: Tensor, text: Tensor, p: Tensor) -> Tensor:
     """Lets the compiler fuse both passes without storing [B, T, N, D]."""
-    return checkpoint(_scores_by_sum, video, text, p, use_reentrant=False)
+    return checkpoint(all_pairs, video, text, p, use_reentrant=False)
 
 
 def _rival(score: Callable[..., Tensor], *inputs: Tensor) -> list[Tensor]:

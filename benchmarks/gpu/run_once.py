@@ -35,7 +35,7 @@ def _rank(draw: Draw) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.driver", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu.run_once", description=__doc__)
     parser.add_argument("backends", nargs="+", choices=("triton", "cuda", "reference"))
     parser.add_argument("--size", choices=("small", "ragged", "long"), default="small")
     parser.add_argument("--dtype", choices=("float16", "bfloat16", "float32"), default="float16")
