@@ -15,6 +15,4 @@ target_include_directories(_C PRIVATE csrc)
 target_compile_options(_C PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-O1>")
 
 include(csrc/cpu/cpu.cmake)
-if(EXISTS "${PROJECT_SOURCE_DIR}/csrc/cuda/cuda.cmake")
-  include(csrc/cuda/cuda.cmake)
-endif()
+include(csrc/cuda/cuda.cmake)

@@ -4,11 +4,15 @@ option(VTGFAST_EMULATE_AVX512 "Compile the 16-lane kernels for AVX2, to test the
 
 target_sources(_C PRIVATE csrc/bindings/cpu.cpp csrc/cpu/dispatch.cpp csrc/cpu/scratch.cpp csrc/cpu/threads.cpp)
 
+set(note "${CMAKE_BINARY_DIR}/build_note.txt")  # setup.py installs it, and the first use shows it
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(_C PRIVATE OpenMP::OpenMP_CXX)
+  file(REMOVE "${note}")
 else()
-  message(WARNING "OpenMP was not found, so the CPU kernels will run on one thread")
+  set(lack "OpenMP was not found, so the CPU kernels run on one thread")
+  message(WARNING "${lack}")
+  file(WRITE "${note}" "${lack}")
 endif()
 
 function(add_instruction_set name lanes)
