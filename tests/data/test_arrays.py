@@ -223,8 +223,16 @@ def test_a_store_gives_its_rate_durations_and_layers(tmp_path):
     assert layered.read("x/a", 1, 3).tolist() == tokens[1:3, 1:].tolist()
     with pytest.raises(InputError, match="has 2 frames a second, but --fps is 1"):
         read(tmp_path, "x/a")
-    with pytest.raises(InputError, match=r"ambiguous.*x/a\.mp4, y/a\.mp4"):
+    with pytest.raises(InputError, match=r"ambiguous.*x/a\.mp4, .*y/a\.mp4"):
         FeatureStore([tmp_path], [Query(0, "a.mp4", "")], FeatureOptions())
+
+
+def test_two_videos_never_share_a_stores_one(tmp_path):
+    write_store(tmp_path, {"day1/a.mp4": np.ones((4, 3))})
+    for other in ("day1/a", "/moved/day1/a.mp4", "v_A"):
+        FeatureStore([tmp_path], [Query(0, "day1/a.mp4", ""), Query(1, other, "")], FeatureOptions())
+    with pytest.raises(InputError, match="are two videos"):
+        FeatureStore([tmp_path], [Query(0, "day1/a.mp4", ""), Query(1, "day2/a.mp4", "")], FeatureOptions())
 
 
 @pytest.mark.parametrize("kind", KINDS)

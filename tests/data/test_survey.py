@@ -3,7 +3,8 @@ import pytest
 
 from tests.support.stores import write_store
 from vtgfast.data import InputError, Query
-from vtgfast.data.survey import survey, with_durations
+from vtgfast.data.lengths import with_durations
+from vtgfast.data.survey import survey
 
 GOOD = np.ones((20, 2))
 

@@ -85,7 +85,7 @@ def test_any_vectors_come_back_however_they_were_saved(tmp_path_factory, vectors
 
 
 def test_limits_and_packed_files(glove):
-    with pytest.raises(InputError, match="may have 10,000 words"):
+    with pytest.raises(InputError, match="limit of 10,000 words"):
         Vocabulary.build(queries("a," * 10_001), [], glove, TextOptions())
     glove.write_text("a" + " 1" * 20_001)
     with pytest.raises(InputError, match="20,001 numbers; the limit is 20,000"):

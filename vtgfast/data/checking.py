@@ -11,7 +11,6 @@ from vtgfast.data.files import PathLike, Paths, each_path
 from vtgfast.data.layouts.query import wording
 from vtgfast.data.naming import Names
 from vtgfast.data.queries import Entries, Query, clash, read_entries
-from vtgfast.data.ratings import UNTIMED
 
 EXAMPLES = 3
 
@@ -79,7 +78,7 @@ def check(
         entries = read_entries(path, durations=durations)
         rows[path] = entries.rows
         queries = list(_first_of_each_id(entries.rows).values())
-        timed = not any(query.ratings and query.ratings.benchmark in UNTIMED for query in queries)
+        timed = not any(query.has_only_ratings for query in queries)
         found = survey.survey(queries, each_path(features), text, fps if timed else fps or 1.0)
         # Features are whole frames, so they give a video's end only to within one.
         ends = {vid: end + 1 / (found.fps or 1) for vid, end in found.durations.items()}
@@ -135,7 +134,7 @@ def _row_faults(entries: Entries) -> Iterator[_Fault]:
     disputed: set[str] = set()
     labelled = any(row.windows or row.ratings for row in entries.rows)
     for row in entries.rows:
-        if labelled and not row.windows and not (row.ratings and row.ratings.benchmark in UNTIMED):
+        if labelled and not row.windows and not row.has_only_ratings:
             yield "unlabelled_queries", row.where
         if not row.text:
             yield "empty_queries", row.where

@@ -6,9 +6,8 @@ from typing import Literal
 
 from vtgfast.data.errors import InputError
 from vtgfast.data.files import PathLike, Paths, each_path, require_writable
+from vtgfast.data.lengths import with_durations
 from vtgfast.data.queries import Query, read_entries, write_queries
-from vtgfast.data.ratings import UNTIMED
-from vtgfast.data.survey import with_durations
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ def convert(
     queries = read_entries(labels, durations=durations).queries()
     if split is not None:
         queries = _tvsum_split(queries, split, labels)
-    if not any(query.ratings and query.ratings.benchmark in UNTIMED for query in queries):
+    if not any(query.has_only_ratings for query in queries):
         if features:
             queries = with_durations(queries, each_path(features), fps)
         if untimed := sum(query.duration is None for query in queries):

@@ -11,7 +11,8 @@ from tqdm import tqdm
 
 from vtgfast.data.arrays import Features, Source, open_source
 from vtgfast.data.cache import Cache
-from vtgfast.data.errors import InputError
+from vtgfast.data.errors import InputError, located
+from vtgfast.data.layouts.query import first_of_each_video
 from vtgfast.data.queries import Query
 from vtgfast.data.rates import Timing, stated_rate
 from vtgfast.data.signature import Signature
@@ -52,10 +53,8 @@ def first_spellings(queries: Sequence[Query], source: Source) -> dict[str, str]:
     """For each id, the first that means the same video."""
     first: dict[str, str] = {}
     for query in queries:
-        try:
+        with located(query.where):
             first.setdefault(source.find(query.vid), query.vid)
-        except InputError as error:
-            raise InputError(f"{query.where}: {error}") from None
     return {query.vid: first[source.find(query.vid)] for query in queries}
 
 
@@ -149,19 +148,16 @@ class FeatureStore:
             return _joined(self._normalized(video.read(start, stop)))
 
     def _scan(self, queries: Sequence[Query], timed: bool) -> None:
-        first_use = {query.vid: query for query in reversed(queries)}
-        videos = [first_use[vid] for vid in dict.fromkeys(query.vid for query in queries)]
+        videos = first_of_each_video(queries)
         for source in self.sources:  # so that a missing file is named at once, however large the rest are
             first_spellings(videos, source)
         if not timed and not any(query.duration for query in queries):
             raise InputError(f"{queries[0].where}: no durations to infer the frame rate from; give --fps")
         uneven = []
         for query in tqdm(videos, "checking features", leave=False, disable=None, delay=1):
-            try:
+            with located(query.where):
                 if self._scan_video(query.vid):
                     uneven.append(query.vid)
-            except InputError as error:
-                raise InputError(f"{query.where}: {error}") from None
         if uneven:
             log.info(
                 "%d of %d videos' streams differ by a frame or two, and were cut to the shortest (first: %s)",

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from vtgfast.data.errors import InputError, brief, some
+from vtgfast.data.errors import InputError, brief, located, some
 from vtgfast.data.naming import Names
 from vtgfast.data.predictions import Prediction
 from vtgfast.data.queries import Query
@@ -61,10 +61,8 @@ def _videos(predictions: Sequence[Prediction], queries: Sequence[Query]) -> dict
     videos: dict[str | None, str | None] = {None: None}
     for p in predictions:
         if p.vid is not None and p.vid not in videos:
-            try:
+            with located(p.where):
                 videos[p.vid] = p.vid if names is None or p.vid in known else names.resolve(p.vid)
-            except InputError as error:
-                raise InputError(f"{p.where}: {error}") from None
     return videos
 
 

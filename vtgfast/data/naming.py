@@ -8,14 +8,14 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from vtgfast.data.errors import brief, some
-from vtgfast.data.formats import FeatureError
+from vtgfast.data.errors import FeatureError, brief, some
 
 MAX_ID_LENGTH = 1024
 
-_VIDEO_SUFFIX = re.compile(
-    r"(?<=.)\.(mp4|m4v|mov|avi|mkv|webm|flv|wmv|mpe?g|m2?ts|ts|ogv|3gp|mxf|gif)$", re.I
-)
+VIDEO_SUFFIXES = "3g[2p]|asf|avi|dv|f4v|flv|m2ts|m4v|mkv|mov|mp4|mpe?g|mts|mxf|ogv|qt|ts|vob|webm|wmv|y4m"
+
+# The rest can be decoded too, but in a folder they are as likely to be pictures, sound or raw streams.
+_VIDEO_SUFFIX = re.compile(rf"(?<=.)\.({VIDEO_SUFFIXES}|gif|h264|hevc|ivf|nut|ogg|rm)$", re.I)
 _DECORATION = re.compile(r"^(v_)+|-cam-002$")  # ActivityNet's and TACoS's
 
 
@@ -26,10 +26,8 @@ class _Path(NamedTuple):
 
     @classmethod
     def of(cls, name: str) -> "_Path":
-        parts = [
-            part for part in re.split(r"[/\\]", unicodedata.normalize("NFC", name)) if part not in ("", ".")
-        ]
-        *folders, leaf = parts or [""]
+        parts = re.split(r"[/\\]", unicodedata.normalize("NFC", name))
+        *folders, leaf = [part for part in parts if part not in ("", ".", "..")] or [""]
         stem = _VIDEO_SUFFIX.sub("", leaf)
         return cls(tuple(folder.casefold() for folder in folders), stem, leaf[len(stem) :].lower())
 

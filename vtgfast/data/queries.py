@@ -10,11 +10,11 @@ from vtgfast.data.durations import Durations
 from vtgfast.data.errors import InputError, brief, some
 from vtgfast.data.files import PathLike, Paths, write_records
 from vtgfast.data.layouts import recognise
-from vtgfast.data.layouts.query import Query, Window, wording
-from vtgfast.data.layouts.source import Source
+from vtgfast.data.layouts.label_file import LabelFile
+from vtgfast.data.layouts.query import Query as Query
+from vtgfast.data.layouts.query import Window as Window
+from vtgfast.data.layouts.query import wording
 from vtgfast.data.ratings import UNTIMED, Benchmark
-
-__all__ = ["Entries", "Query", "Window", "clash", "read_entries", "read_queries", "write_queries"]
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def read_entries(
     durations: Paths = None,
 ) -> Entries:
     """With whatever labels the file has, which may be none."""
-    source = Source(path, labelled, ratings, Durations(durations))
+    source = LabelFile(path, labelled, ratings, Durations(durations))
     layout, reader = recognise(source)
     if not (rows := list(reader.read(source))):
         raise InputError(f"{path}: the file has no queries")

@@ -1,6 +1,6 @@
 """The feature store that `vtgfast extract` writes.
 
-    store.json            the format version, and the `Encoding` that every video shares
+    store.json            the version of every file here, and the `Encoding` that the videos share
     videos/<key>.json     one `Video`; the key is a hash of its source's path
     pooled/<array>.npy    float16 [frames, width], of unit length
     tokens/<array>.npy    float16 [frames, layers, tokens, token_width], if the store keeps layers
@@ -18,16 +18,16 @@ import json
 import math
 import os
 import re
-import unicodedata
-from collections import defaultdict
+import zlib
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from vtgfast.data.errors import InputError, brief, some
+from vtgfast.data.errors import FeatureError, InputError, brief
 from vtgfast.data.files import PathLike
+from vtgfast.data.naming import Names, is_absolute
 
 FORMAT = "vtgfast-store"
 VERSION = 1
@@ -41,12 +41,18 @@ class Encoding:
     """How a store's features were made."""
 
     encoder: str  # a name on the Hugging Face hub, or a folder's absolute path
-    fingerprint: str  # of the weights, so that it survives a move and notices a change
+    fingerprint: str  # of the weights and the preprocessing, so that it survives a move and notices a change
     fps: float
     width: int
     layers: int = 0
     tokens: int = 0
     token_width: int = 0
+
+    @property
+    def row_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of one frame, in each kind of array that the store has."""
+        tokens = {"tokens": (self.layers, self.tokens, self.token_width)} if self.layers else {}
+        return {"pooled": (self.width,), **tokens}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +67,8 @@ class Video:
     modified_ns: int
     digest: str
     relative: str = ""  # the source from the store's folder, with forward slashes; empty if there is no way
+    pooled_crc32: str = ""  # the `checksum` of each array; one that is empty goes unchecked
+    tokens_crc32: str = ""
 
 
 _Record = TypeVar("_Record", Encoding, Video)
@@ -75,20 +83,15 @@ class Store:
 
     def __init__(self, folder: PathLike) -> None:
         self.folder = Path(folder)
-        path = self.folder / MANIFEST
-        if not is_store(folder):
-            raise InputError(f"{folder}: not a feature store, as it has no {MANIFEST}")
-        manifest = _read_object(path)
-        if manifest.get("format") != FORMAT:
-            raise InputError(f"{path}: not written by vtgfast extract")
-        if manifest.get("version") != VERSION:
-            raise InputError(
-                f"{path}: the store has format version {brief(manifest.get('version'))}, and this "
-                f"vtgfast reads version {VERSION}; upgrade vtgfast"
-            )
+        manifest, path = read_manifest(self.folder), self.folder / MANIFEST
         self.encoding = _parse(Encoding, manifest, path)
         if not (self.encoding.fps > 0 and self.encoding.width > 0):
             raise InputError(f"{path}: damaged ('fps' and 'width' must be above 0)")
+        if is_gone(self.encoding.encoder) and isinstance(relative := manifest.get("encoder_relative"), str):
+            beside = self.beside(relative)
+            if os.path.isfile(os.path.join(beside, "config.json")):
+                self.encoding = dataclasses.replace(self.encoding, encoder=beside)
+        self._verified: set[tuple[str, Video]] = set()
 
     @functools.cached_property
     def videos(self) -> dict[str, Video]:
@@ -98,50 +101,65 @@ class Store:
         shared = len(os.path.commonprefix([path[:-1] for path in paths]))  # noqa: RUF071 (lists of parts)
         return {"/".join(path[shared:]): video for path, video in zip(paths, records, strict=True)}
 
-    def video(self, name: str) -> Video | None:
-        """The video that `name` means: an id, or any end of its path, with or without the suffix.
+    @functools.cached_property
+    def ids(self) -> dict[str, str]:
+        """Each video's id, by its source."""
+        return {video.source: vid for vid, video in self.videos.items()}
 
-        Letter case counts only where it tells two videos apart. An ambiguous name is an error.
-        """
+    def video(self, name: str) -> Video | None:
+        """The video that `name` means, as `Names` has it. An ambiguous name is an error."""
         if name in self.videos:
             return self.videos[name]
-        parts = _parts(name)
-        candidates = self._by_name.get(parts[-1].casefold(), []) if parts else []
-        for fold in (str, str.casefold):
-            ending = fold("/" + "/".join(parts))
-            found = [vid for vid, paths in candidates if any(fold(path).endswith(ending) for path in paths)]
-            if len(found) > 1:
-                raise InputError(f"the video {name!r} is ambiguous: {self.folder} has {some(found)}")
-            if found:
-                return self.videos[found[0]]
-        return None
+        # Whole paths tell the most apart. The ids still fit a path that has changed above them.
+        by_source, by_id = self._names
+        vid = self.ids[source] if (source := by_source.resolve(name)) else by_id.resolve(name)
+        return None if vid is None else self.videos[vid]
 
     def locate(self, video: Video) -> str:
         """Where its file is now: beside the store as before, if the two were moved or copied together."""
         if video.relative and video.relative != self.relative(video.source):
-            beside = os.path.normpath(os.path.join(self._real_folder, video.relative))
+            beside = self.beside(video.relative)
             if os.path.isfile(beside) and os.path.getsize(beside) == video.size:
                 return beside
         return video.source
 
+    def beside(self, relative: str) -> str:
+        return os.path.normpath(os.path.join(self._real_folder, relative))
+
     def relative(self, source: str) -> str:
         """What a record of the file at `source` holds as `relative`."""
-        folder, name = os.path.split(source)
-        try:
-            return Path(os.path.relpath(os.path.realpath(folder), self._real_folder), name).as_posix()
-        except ValueError:  # on another drive
-            return ""
+        return path_from(self._real_folder, source)
 
     def pooled(self, video: Video) -> np.ndarray:
         """[frames, width], memory-mapped."""
-        return self._array("pooled", video, self.encoding.width)
+        return self.array("pooled", video)
 
     def tokens(self, video: Video) -> np.ndarray:
         """[frames, layers, tokens, token_width], memory-mapped. The deepest layer is last."""
-        encoding = self.encoding
-        if not encoding.layers:
+        if not self.encoding.layers:
             raise InputError(f"{self.folder} keeps no layers; extract a store with --layers N")
-        return self._array("tokens", video, encoding.layers, encoding.tokens, encoding.token_width)
+        return self.array("tokens", video)
+
+    def array(self, kind: str, video: Video) -> np.ndarray:
+        """Its shape is checked, and not its values."""
+        path, shape = self.array_path(kind, video.array), (video.frames, *self.encoding.row_shapes[kind])
+        try:
+            # Copy-on-write suits PyTorch, but a system may refuse it for a file as large as the tokens'.
+            array = np.lib.format.open_memmap(path, mode="c" if kind == "pooled" else "r")
+            if array.shape != shape or array.dtype != np.float16:
+                raise ValueError(f"it is {array.dtype} {array.shape}, not float16 {shape}")
+        except (OSError, ValueError, EOFError, OverflowError, TokenError) as error:
+            self._refuse(kind, video, getattr(error, "strerror", None) or error)
+        return array
+
+    def verify(self, kind: str, video: Video) -> None:
+        """Read the array through, the first time, and refuse it unless it is as it was written."""
+        if (kind, video) not in self._verified:
+            self.array(kind, video)
+            recorded = video.pooled_crc32 if kind == "pooled" else video.tokens_crc32
+            if recorded and checksum(self.array_path(kind, video.array)) != recorded:
+                self._refuse(kind, video, "its checksum has changed")
+            self._verified.add((kind, video))
 
     def array_path(self, kind: str, array: str) -> Path:
         return self.folder / kind / f"{array}.npy"
@@ -158,43 +176,70 @@ class Store:
         return os.path.realpath(self.folder)
 
     @functools.cached_property
-    def _by_name(self) -> dict[str, list[tuple[str, tuple[str, str]]]]:
-        """For each file name and stem: the ids, with their paths with and without the suffix."""
-        table = defaultdict(list)
-        for vid, video in self.videos.items():
-            path = "/" + "/".join(_parts(video.source))
-            paths = (path, os.path.splitext(path)[0])
-            for name in {path.rpartition("/")[2].casefold() for path in paths}:
-                table[name].append((vid, paths))
-        return table
+    def _names(self) -> tuple[Names, Names]:
+        return Names(self.ids), Names(self.videos)
 
-    def _array(self, kind: str, video: Video, *row: int) -> np.ndarray:
-        path, shape = self.array_path(kind, video.array), (video.frames, *row)
-        try:
-            # Copy-on-write suits PyTorch, but a system may refuse it for a file as large as the tokens'.
-            array = np.lib.format.open_memmap(path, mode="c" if kind == "pooled" else "r")
-            if array.shape != shape or array.dtype != np.float16:
-                raise ValueError(f"it is {array.dtype} {array.shape}, not float16 {shape}")
-        except (OSError, ValueError, EOFError, OverflowError, TokenError) as error:
-            reason = getattr(error, "strerror", None) or error
-            raise InputError(f"{path}: damaged ({reason}); extract {self.locate(video)} again") from None
-        return array
+    def _refuse(self, kind: str, video: Video, reason: object) -> NoReturn:
+        path = self.array_path(kind, video.array)
+        raise FeatureError(
+            f"{path}: damaged ({reason}); delete it, and extract {self.locate(video)} again"
+        ) from None
+
+
+def is_gone(encoder: str) -> bool:
+    """Whether a recorded encoder was a folder, and is no longer there."""
+    return is_absolute(encoder) and not os.path.isdir(encoder)
+
+
+def path_from(real_folder: str, path: str) -> str:
+    """With forward slashes, or empty if there is no way."""
+    folder, name = os.path.split(path)
+    try:
+        return Path(os.path.relpath(os.path.realpath(folder), real_folder), name).as_posix()
+    except ValueError:  # on another drive
+        return ""
+
+
+def checksum(path: Path) -> str:
+    """The CRC-32 of a whole file, as eight hex digits."""
+    value = 0
+    with open(path, "rb") as file:
+        while block := file.read(1 << 18):
+            value = zlib.crc32(block, value)
+    return f"{value:08x}"
 
 
 def key_of(text: str) -> str:
     return hashlib.sha256(text.encode("utf-8", "backslashreplace")).hexdigest()[:20]
 
 
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """Only `format` and `version` are looked at, since a later version may change all the rest."""
+    if not is_store(folder):
+        raise InputError(f"{folder}: not a feature store, as it has no {MANIFEST}")
+    manifest = _read_object(path := folder / MANIFEST)
+    if manifest.get("format") != FORMAT:
+        raise InputError(f"{path}: not written by vtgfast extract")
+    if type(version := manifest.get("version")) is not int or version < 1:
+        raise InputError(f"{path}: damaged ('version' is {brief(version)})")
+    if version > VERSION:
+        raise InputError(
+            f"{path}: the store has format version {version}, and this vtgfast reads version {VERSION}; "
+            "upgrade vtgfast"
+        )
+    return manifest
+
+
 def read_video(path: Path) -> Video:
-    video = _parse(Video, _read_object(path), path)
-    if not _ARRAY_NAME.fullmatch(video.array) or not video.frames or not video.duration:
-        raise InputError(f"{path}: damaged ('array' must be a plain name; 'frames' and 'duration' above 0)")
+    try:
+        video = _parse(Video, _read_object(path), path)
+        if not _ARRAY_NAME.fullmatch(video.array) or not video.frames or not video.duration:
+            raise InputError(
+                f"{path}: damaged ('array' must be a plain name; 'frames' and 'duration' above 0)"
+            )
+    except InputError as error:
+        raise InputError(f"{error}; delete it, and extract the store's videos again") from None
     return video
-
-
-def _parts(path: str) -> list[str]:
-    parts = re.split(r"[/\\]", unicodedata.normalize("NFC", path))
-    return [part for part in parts if part not in ("", ".", "..")]
 
 
 def _read_object(path: Path) -> dict[str, Any]:

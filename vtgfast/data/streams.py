@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from vtgfast.data.arrays import Source
-from vtgfast.data.errors import some
-from vtgfast.data.formats import FeatureError, Stored
+from vtgfast.data.errors import FeatureError, some
+from vtgfast.data.formats import Stored
 from vtgfast.data.values import as_floats, require_finite, require_numbers
 
 MAX_FRAMES = 10_000_000  # 92 hours at 30 a second
@@ -18,7 +18,7 @@ SLACK_FRAMES = 2  # extractors disagree by this much about a video's end
 CHUNK_VALUES = 1 << 21  # checked at a time, so that memory does not grow with a video's length
 
 
-class Video(NamedTuple):
+class OpenVideo(NamedTuple):
     """The open streams of one video. `layers` is as for `Streams`."""
 
     streams: list[Stored]
@@ -68,7 +68,7 @@ class Streams:
         self._standard = "the run was trained on"
 
     @contextlib.contextmanager
-    def open(self, vid: str) -> Iterator[Video]:
+    def open(self, vid: str) -> Iterator[OpenVideo]:
         with contextlib.ExitStack() as stack:
             streams = [_squeezed(stack.enter_context(source.open(vid))) for source in self.sources]
             for stream in streams:
@@ -76,7 +76,7 @@ class Streams:
                 require_numbers(stream, (2, 4), expected, "frame", MAX_FRAMES)
                 _require_layers(stream)
             self._require_alike(vid, streams)
-            yield Video(streams, self._layers)
+            yield OpenVideo(streams, self._layers)
 
     def _grid_of(self, stream: Stored) -> tuple[int, ...]:
         if len(stream.shape) == 2 or self._layers == 0:

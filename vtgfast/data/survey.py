@@ -8,16 +8,18 @@ from collections.abc import Iterator, Sequence
 from tqdm import tqdm
 
 from vtgfast.data.arrays import Features, Source
-from vtgfast.data.errors import InputError
+from vtgfast.data.errors import FeatureError
 from vtgfast.data.features import open_features, stored_duration
 from vtgfast.data.files import PathLike
-from vtgfast.data.formats import FeatureError
+from vtgfast.data.glove import read_glove
+from vtgfast.data.layouts.query import first_of_each_video
+from vtgfast.data.lengths import with_durations as with_durations
 from vtgfast.data.queries import Query
 from vtgfast.data.rates import Timing, stated_rate
 from vtgfast.data.streams import Streams
 from vtgfast.data.text import kind_of
 from vtgfast.data.tokens import TokenFiles
-from vtgfast.data.words import read_glove, words_of
+from vtgfast.data.words import words_of
 
 TITLES = {
     "missing_features": "videos with no features",
@@ -70,46 +72,12 @@ def survey(
     return Survey({fault: faults[fault] for fault in TITLES if fault in faults}, durations, fps)
 
 
-def with_durations(
-    queries: Sequence[Query], features: Features | Sequence[Features], fps: float | None = None
-) -> list[Query]:
-    """The queries, with any missing duration taken from the features. Only their headers are read."""
-    if all(query.duration for query in queries):
-        return list(queries)
-    sources = open_features(features)
-    fps, streams = stated_rate(fps, sources), Streams(sources, None)
-    lengths: dict[str, int] = {}
-    for query in _first_uses([query for query in queries if fps is None or not query.duration]):
-        try:
-            with streams.open(query.vid) as video:
-                lengths[query.vid] = video.length
-        except InputError as error:
-            raise InputError(f"{query.where}: {error}") from None
-    if fps is None:
-        if not (timing := Timing(queries, lengths)):
-            raise InputError("durations follow from the features only at a known rate; give --fps")
-        fps = timing.inferred_rate()
-    return [
-        q
-        if q.duration
-        else dataclasses.replace(q, duration=stored_duration(sources, q.vid) or lengths[q.vid] / fps)
-        for q in queries
-    ]
-
-
-def _first_uses(queries: Sequence[Query]) -> list[Query]:
-    first: dict[str, Query] = {}
-    for query in queries:
-        first.setdefault(query.vid, query)
-    return list(first.values())
-
-
 def _survey_videos(
     queries: Sequence[Query], sources: list[Source], lengths: dict[str, int]
 ) -> Iterator[_Finding]:
     """Fills in `lengths` on the way."""
     streams = Streams(sources, None)
-    for query in tqdm(_first_uses(queries), "checking features", leave=False, disable=None, delay=1):
+    for query in tqdm(first_of_each_video(queries), "checking features", leave=False, disable=None, delay=1):
         try:
             with streams.open(query.vid) as video:
                 lengths[query.vid] = video.length

@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from vtgfast.data.arrays import PLACEHOLDER
+from vtgfast.data.arrays.patterns import PLACEHOLDER
 from vtgfast.data.formats import SUFFIXES
 from vtgfast.data.queries import Query
 

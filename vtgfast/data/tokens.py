@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 from tqdm import tqdm
 
-from vtgfast.data.arrays import QUERIES, Features, open_source
+from vtgfast.data.arrays import Features, open_source
+from vtgfast.data.arrays.source import QUERIES
 from vtgfast.data.cache import Cache
-from vtgfast.data.errors import InputError
-from vtgfast.data.formats import FeatureError
+from vtgfast.data.errors import FeatureError, located
 from vtgfast.data.limits import QUERY_WORDS
 from vtgfast.data.queries import Query
 from vtgfast.data.signature import Signature
@@ -116,10 +116,8 @@ def read_tokens(source: Features, queries: Sequence[Query], layers: int) -> Toke
     files = TokenFiles(source, layers)
 
     def read(query: Query) -> np.ndarray:
-        try:
+        with located(query.where):
             return files.read(query)
-        except InputError as error:
-            raise InputError(f"{query.where}: {error}") from None
 
     progress = tqdm(queries, "reading text features", leave=False, disable=None, delay=1)
     return Tokens(queries, map(read, progress), read)

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from vtgfast.data.formats import Fault, FeatureError, Stored
+from vtgfast.data.errors import Fault, FeatureError
+from vtgfast.data.formats import Stored
 
 MAX_ROW_VALUES = 1 << 25  # all 24 layers of ViT-L/14 at 336 pixels have 14 million
 MAX_CHANNELS = 1 << 17

@@ -2,26 +2,24 @@
 
 import dataclasses
 import logging
-import re
 import unicodedata
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
 
-from vtgfast.data.errors import InputError, brief, some
-from vtgfast.data.files import PathLike, read_lines
-from vtgfast.data.limits import QUERY_CHARACTERS, QUERY_WORDS
+from vtgfast.data.errors import InputError, some
+from vtgfast.data.files import PathLike
+from vtgfast.data.glove import fold, read_glove
+from vtgfast.data.layouts.query import split_sentence
 from vtgfast.data.queries import Query
 
 log = logging.getLogger(__name__)
 
 DRAWN_WIDTH = 300
 PADDING = "."
-MAX_WIDTH = 20_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,62 +38,12 @@ def tokenize(text: str, punctuation: str = "space") -> list[str]:
     def other(c: str) -> str:
         return "" if punctuation == "delete" and c != "," and not c.isspace() else " "
 
-    kept = (c if unicodedata.category(c)[0] in "LMN" else other(c) for c in _fold(text).lower())
+    kept = (c if unicodedata.category(c)[0] in "LMN" else other(c) for c in fold(text).lower())
     return "".join(kept).split()
 
 
 def words_of(query: Query, punctuation: str = "space") -> list[str]:
-    if len(query.text) > QUERY_CHARACTERS or len(words := tokenize(query.text, punctuation)) > QUERY_WORDS:
-        raise InputError(
-            f"{query.where}: a query may have {QUERY_WORDS:,} words and {QUERY_CHARACTERS:,} characters"
-        )
-    return words
-
-
-def _fold(text: str) -> str:
-    return text if text.isascii() else unicodedata.normalize("NFKC", text)
-
-
-def read_glove(path: PathLike, wanted: Iterable[str]) -> tuple[dict[str, np.ndarray], int]:
-    """The vectors that a GloVe text file has for the `wanted` words, and their width."""
-    if Path(path).is_dir():
-        raise InputError(f"{path}: expected a GloVe text file, not a folder")
-    if Path(path).suffix.lower() in (".zip", ".gz", ".bz2", ".bin"):
-        raise InputError(f"{path}: expected a GloVe text file; unpack it, or save the vectors as text")
-    remaining, found, width = set(wanted), {}, 0
-    for number, line in enumerate(read_lines(path), 1):
-        parts = line.split(None, 1)
-        if not parts or (width and _fold(parts[0]) not in remaining):
-            continue
-        word, values = _fold(parts[0]), line.split()[1:]
-        if not width and re.fullmatch(r"\s*\d+\s+\d+\s*", line):  # word2vec's header
-            continue
-        if width and len(values) > width and _vector(values[:1]) is None:  # an entry with a space in it
-            continue
-        if len(values) > MAX_WIDTH:
-            raise InputError(f"{path}, line {number}: {len(values):,} numbers; the limit is {MAX_WIDTH:,}")
-        vector = _vector(values)
-        if vector is None or not values or len(values) != (width or len(values)):
-            expected = f"a word and {width or 'its'} finite numbers, with spaces between"
-            raise InputError(f"{path}, line {number}: expected {expected}, not {brief(line.strip())}")
-        width = len(values)
-        if word in remaining:
-            found[word] = vector
-            remaining.remove(word)
-        if not remaining:
-            break
-    if not width:
-        raise InputError(f"{path}: the file has no word vectors")
-    return found, width
-
-
-def _vector(values: list[str]) -> np.ndarray | None:
-    try:
-        with np.errstate(over="ignore"):
-            vector = np.array(values, dtype=np.float32)
-    except ValueError:
-        return None
-    return vector if np.isfinite(vector).all() else None
+    return split_sentence(query.text, lambda text: tokenize(text, punctuation), query.where)
 
 
 class Vocabulary:

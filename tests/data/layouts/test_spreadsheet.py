@@ -118,6 +118,22 @@ def test_row_numbers_are_not_query_ids(read):
     assert [q.qid for q in read(f"id,{HEADER}\n1,v,0,1,a\n2,v,2,3,a")] == ["val_0"]
 
 
+@pytest.mark.parametrize(
+    ("name", "qid"),
+    [
+        ("train/labels.csv", "train_labels_0"),
+        ("test/labels.csv", "test_labels_0"),
+        ("test/charades_test.csv", "charades_test_0"),
+        ("test_set/labels.csv", "labels_0"),
+    ],
+)
+def test_a_folder_that_alone_names_the_split_is_in_the_ids(tmp_path, monkeypatch, name, qid):
+    (path := tmp_path / name).parent.mkdir()
+    path.write_text(SHEET, encoding="utf-8")
+    monkeypatch.chdir(path.parent)
+    assert read_queries(path)[0].qid == read_queries(path.name)[0].qid == qid
+
+
 def test_unlabelled_queries_get_the_same_ids(read):
     assert [q.qid for q in read(SHEET, labelled=False)] == ["val_0", "val_1"]
     assert read("query,video\na dog,v", labelled=False) == [Query("val_0", "v", "a dog")]

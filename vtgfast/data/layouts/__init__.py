@@ -14,7 +14,7 @@ from vtgfast.data.layouts import (
     tvsum_mat,
     tvsum_tsv,
 )
-from vtgfast.data.layouts.source import Source
+from vtgfast.data.layouts.label_file import LabelFile
 
 # In the order in which they are tried: a later one may fit an earlier one's files too.
 READERS = {
@@ -30,7 +30,7 @@ READERS = {
 }
 
 
-def recognise(source: Source) -> tuple[str, ModuleType]:
+def recognise(source: LabelFile) -> tuple[str, ModuleType]:
     for name, reader in READERS.items():
         if reader.fits(source):
             return name, reader

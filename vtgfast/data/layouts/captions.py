@@ -6,20 +6,20 @@ from typing import Any
 from vtgfast.data.durations import read_duration
 from vtgfast.data.errors import InputError
 from vtgfast.data.files import field
+from vtgfast.data.layouts.label_file import LabelFile
 from vtgfast.data.layouts.query import Query, read_sentence, read_window
-from vtgfast.data.layouts.source import Source
 
 
-def fits(source: Source) -> bool:
+def fits(source: LabelFile) -> bool:
     return source.has_videos_with("sentences") or source.has_videos_with("timestamps")
 
 
-def read(source: Source) -> Iterator[Query]:
+def read(source: LabelFile) -> Iterator[Query]:
     for where, vid, video in source.videos():
         yield from read_video(video, vid, where, source)
 
 
-def read_video(video: dict[str, Any], vid: str, where: str, source: Source) -> Iterator[Query]:
+def read_video(video: dict[str, Any], vid: str, where: str, source: LabelFile) -> Iterator[Query]:
     sentences = field(video, "sentences", list, where)
     duration = read_duration(video.get("video_duration", video.get("duration")), where)
     labelled = source.labelled and video.get("timestamps") is not None

@@ -4,20 +4,20 @@ import re
 from collections.abc import Iterator
 
 from vtgfast.data.errors import InputError, brief
+from vtgfast.data.layouts.label_file import LabelFile
 from vtgfast.data.layouts.query import Query, read_name, read_sentence
-from vtgfast.data.layouts.source import Source
 from vtgfast.data.times import Cell, read_times
 
 _FIRST_LINES = 20
 _ENDS_IN_TIMES = re.compile(r"\s[-+.]?\d[\d.,:e+-]*\s+[-+.]?\d[\d.,:e+-]*\s*$")
 
 
-def fits(source: Source) -> bool:
+def fits(source: LabelFile) -> bool:
     heads = (line.partition("##") for line in source.text.lstrip().split("\n", _FIRST_LINES)[:_FIRST_LINES])
     return any(mark and _ENDS_IN_TIMES.search(head[-100:]) for head, mark, _ in heads)
 
 
-def read(source: Source) -> Iterator[Query]:
+def read(source: LabelFile) -> Iterator[Query]:
     rows, cells = [], []
     for where, line in source.lines():
         head, mark, sentence = line.partition("##")

@@ -6,17 +6,17 @@ from typing import Any
 
 from vtgfast.data.durations import read_duration
 from vtgfast.data.files import field, number
+from vtgfast.data.layouts.label_file import LabelFile
 from vtgfast.data.layouts.query import Query, read_id, read_sentence, read_window
-from vtgfast.data.layouts.source import Source
 
 log = logging.getLogger(__name__)
 
 
-def fits(source: Source) -> bool:
+def fits(source: LabelFile) -> bool:
     return isinstance(source.document.get("videos"), list)
 
 
-def read(source: Source) -> Iterator[Query]:
+def read(source: LabelFile) -> Iterator[Query]:
     skipped = 0
     for count, video in enumerate(source.document["videos"], 1):
         where = f"{source.path}, video {count}"
@@ -37,7 +37,7 @@ def read(source: Source) -> Iterator[Query]:
         log.info("%s: entries with no query text, skipped: %d", source.path, skipped)
 
 
-def _query(entry: Any, qid: str, vid: str, duration: float | None, source: Source) -> Query | None:
+def _query(entry: Any, qid: str, vid: str, duration: float | None, source: LabelFile) -> Query | None:
     where = f"{source.path}, query {qid}"
     if entry is None or (isinstance(entry, dict) and entry.get("query") is None):
         return None

@@ -3,16 +3,16 @@
 from collections.abc import Iterator
 
 from vtgfast.data.files import number
+from vtgfast.data.layouts.label_file import LabelFile
 from vtgfast.data.layouts.moment_detr import read_record
 from vtgfast.data.layouts.query import Query
-from vtgfast.data.layouts.source import Source
 
 
-def fits(source: Source) -> bool:
+def fits(source: LabelFile) -> bool:
     return source.has_videos_with("anno") or source.has_videos_with("match")
 
 
-def read(source: Source) -> Iterator[Query]:
+def read(source: LabelFile) -> Iterator[Query]:
     for where, vid, video in source.videos():
         info = video.get("info")
         topic = info[5] if isinstance(info, list) and len(info) > 5 else None  # YouTube's query and domain

@@ -5,18 +5,18 @@ from typing import Any
 
 from vtgfast.data.durations import read_duration
 from vtgfast.data.files import field
+from vtgfast.data.layouts.label_file import LabelFile
 from vtgfast.data.layouts.query import Query, read_id, read_sentence, read_window
-from vtgfast.data.layouts.source import Source
 from vtgfast.data.ratings import UNTIMED, rated_as, read_ratings
 
 _READ = ("qid", "vid", "query", "relevant_windows", "domain", "anno")
 
 
-def fits(source: Source) -> bool:
+def fits(source: LabelFile) -> bool:
     return bool(source.records)
 
 
-def read(source: Source) -> Iterator[Query]:
+def read(source: LabelFile) -> Iterator[Query]:
     for position, (where, record) in enumerate(source.records):
         yield read_record(
             record if record.get("qid") is not None else record | {"qid": source.make_id(position)},
@@ -25,7 +25,7 @@ def read(source: Source) -> Iterator[Query]:
         )
 
 
-def read_record(record: dict[str, Any], where: str, source: Source) -> Query:
+def read_record(record: dict[str, Any], where: str, source: LabelFile) -> Query:
     qid, vid = read_id(record, "qid", where), str(read_id(record, "vid", where))
     text, held = read_sentence(field(record, "query", str, where), where), rated_as(record)
     benchmark = held if source.ratings == "any" else source.ratings

@@ -3,12 +3,13 @@
 import dataclasses
 import re
 import unicodedata
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from vtgfast.data import limits
 from vtgfast.data.errors import InputError, brief
 from vtgfast.data.files import field
-from vtgfast.data.ratings import Ratings
+from vtgfast.data.ratings import UNTIMED, Ratings
 from vtgfast.data.times import seconds
 
 Window = tuple[float, float]
@@ -30,6 +31,18 @@ class Query:
     ratings: Ratings | None = None
     # Fields that nothing here uses, which are written out again as they came.
     extra: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def has_only_ratings(self) -> bool:
+        """Whether it is of a benchmark that rates clips, and has no times."""
+        return self.ratings is not None and self.ratings.benchmark in UNTIMED
+
+
+def first_of_each_video(queries: Iterable[Query]) -> list[Query]:
+    firsts: dict[str, Query] = {}
+    for query in queries:
+        firsts.setdefault(query.vid, query)
+    return list(firsts.values())
 
 
 def read_window(value: Any, where: str) -> Window:
@@ -62,14 +75,19 @@ def read_name(name: str, what: str, where: str) -> str:
 def read_sentence(value: Any, where: str) -> str:
     if not isinstance(value, str):
         raise InputError(f"{where}: a sentence must be text, not {brief(value)}")
-    if len(value) > limits.QUERY_WORDS and (
-        len(value) > limits.QUERY_CHARACTERS or len(value.split()) > limits.QUERY_WORDS
-    ):
+    if len(value) > limits.QUERY_WORDS:
+        split_sentence(value, str.split, where)
+    return value.strip().replace("\xa0", " ")
+
+
+def split_sentence(text: str, split: Callable[[str], list[str]], where: str) -> list[str]:
+    """Its words, within the limits."""
+    if len(text) > limits.QUERY_CHARACTERS or len(words := split(text)) > limits.QUERY_WORDS:
         raise InputError(
             f"{where}: the query is over the limit of {limits.QUERY_WORDS:,} words and "
             f"{limits.QUERY_CHARACTERS:,} characters"
         )
-    return value.strip().replace("\xa0", " ")
+    return words
 
 
 def wording(text: str) -> str:

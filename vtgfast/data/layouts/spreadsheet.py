@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from vtgfast.data.durations import VIDEO_HEADINGS, read_duration
 from vtgfast.data.errors import InputError, some
+from vtgfast.data.layouts.label_file import LabelFile
 from vtgfast.data.layouts.query import Query, Window, read_name, read_sentence, wording
-from vtgfast.data.layouts.source import Source
 from vtgfast.data.naming import one_spelling
 from vtgfast.data.tables import Header, Row, find_header, read_rows, text_cell
 from vtgfast.data.times import Cell, read_times
@@ -26,11 +26,11 @@ _COLUMNS = {
 }
 
 
-def fits(source: Source) -> bool:
+def fits(source: LabelFile) -> bool:
     return find_header(source.text, source.path, _COLUMNS) is not None
 
 
-def read(source: Source) -> Iterator[Query]:
+def read(source: LabelFile) -> Iterator[Query]:
     """Rows of one query come with one id."""
     header = find_header(source.text, source.path, _COLUMNS)
     assert header is not None
@@ -92,7 +92,7 @@ def _windows(row: Row, times: dict[str, float]) -> tuple[Window, ...]:
     return ((times["start"], times["end"]),) if "start" in times else ()
 
 
-def _durations(rows: Sequence[Row], times: Sequence[dict[str, float]], source: Source) -> dict[str, float]:
+def _durations(rows: Sequence[Row], times: Sequence[dict[str, float]], source: LabelFile) -> dict[str, float]:
     """Each video's. A column named just "duration" may be the moment's instead."""
     full = [found for found in times if found.keys() >= {"start", "end", "duration"}]
     spans = sum(abs(found["end"] - found["start"] - found["duration"]) <= 1 for found in full)

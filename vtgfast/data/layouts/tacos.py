@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from vtgfast.data.errors import InputError
 from vtgfast.data.files import field, number, numbers
 from vtgfast.data.layouts import captions
+from vtgfast.data.layouts.label_file import LabelFile
 from vtgfast.data.layouts.query import Query, pair
-from vtgfast.data.layouts.source import Source
 
 
-def fits(source: Source) -> bool:
+def fits(source: LabelFile) -> bool:
     return captions.fits(source) and source.has_videos_with("num_frames")
 
 
-def read(source: Source) -> Iterator[Query]:
+def read(source: LabelFile) -> Iterator[Query]:
     for where, vid, video in source.videos():
         if (fps := number(video.get("fps"), "'fps'", where)) <= 0:
             raise InputError(f"{where}: 'fps' must be above 0, not {fps:g}")

@@ -4,15 +4,15 @@ import numpy as np
 
 from vtgfast.data.durations import read_duration
 from vtgfast.data.errors import InputError
+from vtgfast.data.layouts.label_file import LabelFile
 from vtgfast.data.layouts.query import Query, read_name, read_sentence
-from vtgfast.data.layouts.source import Source
 from vtgfast.data.ratings import CLIP_SECONDS, read_ratings
 
 _AGREEING = 0.8
 
 
 def rated_query(
-    vid: str, title: str, domain: str, scores: np.ndarray, length: float, where: str, source: Source
+    vid: str, title: str, domain: str, scores: np.ndarray, length: float, where: str, source: LabelFile
 ) -> Query:
     """From `scores` [annotators, frames] of a video of `length` seconds."""
     vid, ratings = read_name(vid, "the video's id", where), None

@@ -8,15 +8,15 @@ import numpy as np
 
 from vtgfast.data import limits
 from vtgfast.data.errors import InputError
+from vtgfast.data.layouts.label_file import LabelFile
 from vtgfast.data.layouts.query import Query
-from vtgfast.data.layouts.source import Source
 from vtgfast.data.layouts.tvsum_frames import rated_query
 
 _TEXTS = ("video", "title", "category")
 _MOST_VIDEOS = 100_000
 
 
-def fits(source: Source) -> bool:
+def fits(source: LabelFile) -> bool:
     if not os.path.isfile(source.path):  # a pipe can be read only once
         return False
     with open(source.path, "rb") as file:
@@ -24,7 +24,7 @@ def fits(source: Source) -> bool:
     return head.startswith(b"MATLAB ") and b"MAT-file" in head
 
 
-def read(source: Source) -> Iterator[Query]:
+def read(source: LabelFile) -> Iterator[Query]:
     try:
         import h5py
     except ImportError:

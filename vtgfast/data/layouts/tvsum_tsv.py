@@ -10,8 +10,8 @@ from vtgfast.data import limits
 from vtgfast.data.durations import Durations
 from vtgfast.data.errors import InputError, brief
 from vtgfast.data.files import numbers
+from vtgfast.data.layouts.label_file import LabelFile
 from vtgfast.data.layouts.query import Query
-from vtgfast.data.layouts.source import Source
 from vtgfast.data.layouts.tvsum_frames import rated_query
 from vtgfast.data.ratings import CLIP_SECONDS
 
@@ -19,11 +19,11 @@ _FIRST_ROW = re.compile(r'\s*[^\t\n]{1,200}\t[^\t\n]{1,200}\t"?[1-5](?:\.\d+)?,[
 _ENOUGH_CHANGES = 10
 
 
-def fits(source: Source) -> bool:
+def fits(source: LabelFile) -> bool:
     return bool(_FIRST_ROW.match(source.text.lstrip()))
 
 
-def read(source: Source) -> Iterator[Query]:
+def read(source: LabelFile) -> Iterator[Query]:
     videos: dict[str, list[tuple[str, str, str]]] = {}
     for where, line in source.lines():
         if len(cells := line.split("\t")) != 3:

@@ -1,6 +1,7 @@
 """A file of labels, opened once for all the readers to look at."""
 
 import functools
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,16 +16,17 @@ from vtgfast.data.ratings import Benchmark
 _JSON = re.compile(
     r"""\s*(?:(?://|#|/\*|```).*\n\s*){0,20}(?:\{\s*(?:["'\u201c}/]|\w+\s*:|$)|\[\s*(?:[\[{\]/]|$))"""
 )
+_SPLIT = re.compile(r"train(ing)?|val(id(ation)?)?|test(ing)?", re.IGNORECASE)
 
 
-class Source:
+class LabelFile:
     """Windows are read only if `labelled`, and rated clips for `ratings`, which may be "any"."""
 
     def __init__(
         self, path: PathLike, labelled: bool, ratings: Benchmark | Literal["any"] | None, durations: Durations
     ) -> None:
         self.path, self.labelled, self.ratings, self.durations = path, labelled, ratings, durations
-        self._stem = Path(path).stem.strip()
+        self._name = _name_of(path)
 
     @functools.cached_property
     def text(self) -> str:
@@ -61,4 +63,14 @@ class Source:
 
     def make_id(self, *position: object) -> str:
         """With the file's name in it, so that it names no other split's query, nor that query's features."""
-        return "_".join(map(str, (self._stem, *position)))
+        return "_".join(map(str, (self._name, *position)))
+
+
+def _name_of(path: PathLike) -> str:
+    """Its stem, after its folder's name if only that tells the split, as in test/labels.csv.
+
+    Other folders are left out, so that moving a data set changes no id.
+    """
+    stem, folder = Path(path).stem.strip(), Path(os.path.abspath(path)).parent.name
+    says_split = any(map(_SPLIT.fullmatch, re.split(r"[\W\d_]+", stem)))
+    return f"{folder}_{stem}" if _SPLIT.fullmatch(folder) and not says_split else stem
