@@ -16,7 +16,8 @@ import torch
 from torch.nn.functional import normalize
 
 from vtgfast.data.store import Encoding, Store, is_store
-from vtgfast.video import Library, search, writing
+from vtgfast.video import Library, records, search, writing
+from vtgfast.video.source_file import SourceFile
 
 WIDTH = 768
 SCENE = 8  # frames that look alike
@@ -25,11 +26,11 @@ ROUNDS = 9
 
 def synthetic_store(folder, count, frames):
     if not is_store(folder):
-        store = writing.create_store(folder, Encoding("synthetic/none", "0", 1.0, WIDTH))
+        store = records.create_store(folder, Encoding("synthetic/none", "0", 1.0, WIDTH))
         for index in range(count):
             scenes = torch.randn(frames // SCENE + 1, WIDTH).repeat_interleave(SCENE, 0)[:frames]
             rows = normalize(scenes + 0.3 * torch.randn(frames, WIDTH)).half().numpy()
-            source = writing.Source(f"{index}.mp4", f"/synthetic/{index}.mp4", 0, 0)
+            source = SourceFile(f"{index}.mp4", f"/synthetic/{index}.mp4", 0, 0)
             with mock.patch("os.fsync"), writing.writing_video(store, source, 0) as writer:
                 writer.append({"pooled": rows}, [1] * frames)
                 writer.commit(float(frames), "")

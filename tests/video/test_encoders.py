@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -68,6 +69,34 @@ def test_the_fingerprint_follows_the_weights_and_not_their_place(tmp_path, sigli
     )
     first, second, third = (Encoder(folder, CPU).fingerprint for folder in (siglip, moved, other))
     assert first == second != third
+
+
+@pytest.mark.parametrize(
+    ("change", "same"),
+    [
+        ({"image_mean": 0.5, "size": 16, "do_center_crop": True, "rescale_factor": 0.003921569}, True),
+        ({"image_mean": [0.5, 0.5, 0.4]}, False),
+        ({"image_std": [0.25] * 3}, False),
+        ({"do_normalize": False}, False),
+        ({"do_center_crop": False}, False),
+        ({"size": {"shortest_edge": 20}}, False),
+        ({"hidden_act": "gelu"}, False),
+        ({"num_attention_heads": 4}, False),
+    ],
+)
+def test_the_fingerprint_follows_what_the_settings_do(tmp_path, clip, change, same):
+    folder = shutil.copytree(clip, tmp_path / "model")
+    config, settings = (folder / name for name in ("config.json", "preprocessor_config.json"))
+    made = Encoder(folder, CPU).encoding(1, 0)
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | change))
+    whole = json.loads(config.read_text())
+    whole["vision_config"] |= {key: change[key] for key in change.keys() & whole["vision_config"].keys()}
+    config.write_text(json.dumps(whole))
+    if same:
+        assert Encoder(folder, CPU).encoding(1, 0) == made
+    else:
+        with pytest.raises(InputError, match=r"weights or settings of .* have changed since the store"):
+            Encoder(folder, CPU).require_made(made, "the store")
 
 
 def test_what_is_no_encoder_is_refused(tmp_path, clip):

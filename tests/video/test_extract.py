@@ -1,4 +1,6 @@
+import errno
 import importlib.util
+import itertools
 import json
 import os
 import shutil
@@ -17,7 +19,7 @@ from tests.support.videos import numbered, write_colours, write_video
 from vtgfast.cli import main
 from vtgfast.data import InputError
 from vtgfast.data.store import Store
-from vtgfast.video import extract, writing
+from vtgfast.video import extract, remove, writing
 from vtgfast.video.encoders import Encoder
 from vtgfast.video.extraction import update
 
@@ -68,7 +70,7 @@ def test_a_folder_becomes_a_store(tmp_path, videos, clip, call):
     for name in ("Y z", "y Z.mkv", "videos\\Y z.MKV", "../videos/Y z.MKV", str(videos / "Y z.MKV")):
         assert store.video(name) is store.videos["Y z.MKV"]
     assert store.video("z") is None
-    with pytest.raises(InputError, match=r"ambiguous.*a/x\.mp4, b/x\.mp4"):
+    with pytest.raises(InputError, match=r"ambiguous.*a/x\.mp4, .*b/x\.mp4"):
         store.video("x.mp4")
 
 
@@ -98,6 +100,18 @@ def test_a_store_goes_along_with_its_videos(tmp_path, videos, clip, call, carry)
     assert (found[0]["video"], "warning" in errors) == (str(new / "videos/a/x.mp4"), False)
     assert extract(new / "videos", new / "s").extracted == []
     assert contents(new / "s") == whole
+    assert loose_files(new / "s") == []
+
+
+def test_a_video_that_changes_after_the_move_replaces_its_old_self(tmp_path, clip):
+    write_colours(tmp_path / "old/a.mp4", ("red", 2))
+    extract(tmp_path / "old/a.mp4", tmp_path / "old/s", encoder=clip)
+    alone = shutil.copytree(tmp_path / "old/s", tmp_path / "alone/s")
+    extract(write_colours(tmp_path / "alone/a.mp4", ("blue", 9)), alone)
+    assert list(contents(alone)) == ["alone/a.mp4", "old/a.mp4"]  # a namesake, as the first is still there
+    new = (tmp_path / "old").rename(tmp_path / "new")
+    extract(write_colours(new / "a.mp4", ("blue", 9)), new / "s")
+    assert contents(new / "s") == {"a.mp4": contents(alone)["alone/a.mp4"]}
     assert loose_files(new / "s") == []
 
 
@@ -169,7 +183,8 @@ def test_damage_to_a_store_is_named_and_mended(tmp_path, videos, clip):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2"),
+        ({"version": "1"}, "damaged .'version' is '1'"),
+        ({"version": 0}, "damaged .'version' is 0"),
         ({"fps": "1"}, "'fps' is '1'"),
         ({"fps": 0}, "above 0"),
         ({"format": 1}, "not written"),
@@ -185,6 +200,7 @@ def test_a_manifest_is_checked(tmp_path, videos, clip, change, message):
 
 def test_broken_videos_are_named_and_skipped(tmp_path, videos, clip, call):
     extract(videos, out := tmp_path / "s", encoder=clip)
+    before = contents(out)
     (videos / "a/x.mp4").write_bytes(b"was a video")
     (videos / "empty.mp4").touch()
     (videos / "link.mp4").symlink_to("nowhere.mp4")
@@ -196,7 +212,8 @@ def test_broken_videos_are_named_and_skipped(tmp_path, videos, clip, call):
     done, errors = call("extract", videos, "--out", out, status=1)
     assert sorted(map(os.path.basename, done["skipped"])) == ["cut.mkv", "empty.mp4", "link.mp4", "x.mp4"]
     assert all(f"skipped {file}: " in errors for file in done["skipped"])
-    assert list(contents(out)) == ["Y z.MKV", "b/x.mp4", "last.mp4"]
+    assert list(contents(out)) == ["Y z.MKV", "a/x.mp4", "b/x.mp4", "last.mp4"]
+    assert before.items() < contents(out).items()
     assert loose_files(out) == []
 
 
@@ -227,6 +244,94 @@ def test_an_interrupted_run_resumes(tmp_path, clip, monkeypatch, checkpoint_seco
     for array in (tmp_path / "whole").glob("*/*.npy"):
         assert (out / array.parent.name / array.name).read_bytes() == array.read_bytes()
     assert loose_files(out) == []
+
+
+def before_each_write(patch, act):
+    """Call `act` before every step that changes what a disk holds for good."""
+    for real in (os.fsync, os.replace):
+        patch.setattr(os, real.__name__, lambda *given, real=real: act() or real(*given))
+
+
+@pytest.fixture
+def change(tmp_path, clip):
+    """A store, its contents, and a function that updates a copy with a changed and a moved video."""
+    files = [str(write_colours(tmp_path / f"{colour}.mp4", (colour, 2))) for colour in ("red", "blue")]
+    update(tmp_path / "s", files, encoder := Encoder(clip, torch.device("cpu")), 1, 1)
+    write_colours(tmp_path / "red.mp4", ("white", 3))
+    files[1] = str((tmp_path / "blue.mp4").rename(tmp_path / "moved.mp4"))
+    return tmp_path / "s", contents(tmp_path / "s"), lambda folder: update(folder, files, encoder, 1, 1)
+
+
+def assert_old_or_new(folder, old, new):
+    store, found = Store(folder), contents(folder)
+    assert found["red.mp4"] in (old["red.mp4"], new["red.mp4"])
+    assert found.get("moved.mp4", found.get("blue.mp4")) == old["blue.mp4"]
+    for kind, video in itertools.product(("pooled", "tokens"), store.videos.values()):
+        store.verify(kind, video)
+
+
+def test_a_kill_at_any_step_leaves_a_whole_store(tmp_path, change, monkeypatch):
+    """A copy of the folder is what a kill at that moment would leave."""
+    (folder, old, bring_up), copies = change, []
+    with monkeypatch.context() as patch:
+        before_each_write(patch, lambda: copies.append(shutil.copytree(folder, tmp_path / str(len(copies)))))
+        bring_up(folder)
+    assert len(copies) > 10
+    for copy in copies:
+        assert_old_or_new(copy, old, contents(folder))
+        bring_up(copy)
+        assert contents(copy).items() >= contents(folder).items()
+
+
+def test_a_disk_that_fills_at_any_step_loses_nothing(tmp_path, change, monkeypatch):
+    folder, old, bring_up = change
+    bring_up(shutil.copytree(folder, tmp_path / "whole"))
+    new = contents(tmp_path / "whole")
+    for room in itertools.count():
+        copy, steps = shutil.copytree(folder, tmp_path / str(room)), iter(range(room))
+
+        def fill(steps=steps):
+            if next(steps, None) is None:
+                raise OSError(errno.ENOSPC, "No space left on device")
+
+        try:
+            with monkeypatch.context() as patch:
+                before_each_write(patch, fill)
+                bring_up(copy)
+            break
+        except InputError as error:
+            message = str(error)
+        assert message.startswith(f"{copy}: cannot write (No space left on device)")
+        assert_old_or_new(copy, old, new)
+        bring_up(copy)
+        assert contents(copy) == new
+    assert room > 10
+
+
+def test_videos_are_removed_by_their_paths(tmp_path, videos, clip, call):
+    extract(videos, out := tmp_path / "s", encoder=clip, layers=1)
+    whole, first, second = contents(out), videos / "a/x.mp4", videos / "b/x.mp4"
+    for wrong in ("x.mp4", videos / "c/x.mp4", videos / "Y", ""):
+        call("extract", first, wrong, "--out", out, "--remove", status=2)
+    assert len(call("extract", videos, "--out", out, "--remove", "--dry-run")[0]["removed"]) == 3
+    assert contents(out) == whole
+    second.unlink()
+    done = call("extract", first, second.parent, "--out", out, "--remove")[0]
+    assert done["removed"] == [str(first), str(second)]
+    assert contents(out) == {"Y z.MKV": whole["Y z.MKV"]}
+    assert loose_files(out) == []
+    assert len(extract(videos, out).extracted) == 1  # its file was left alone
+    assert contents(out)["a/x.mp4"] == whole["a/x.mp4"]
+
+
+def test_removal_keeps_arrays_that_another_record_names(tmp_path, videos, clip):
+    extract(old := videos / "a/x.mp4", out := tmp_path / "s", encoder=clip)
+    whole, record = contents(out), Store(out).record_path(str(old))
+    left = record.read_bytes()
+    extract(old.rename(videos / "x.mp4"), out)
+    record.write_bytes(left)  # as a kill in the middle of following the move would
+    assert remove(old, out) == [str(old)]
+    assert contents(out) == whole
 
 
 def test_the_disk_is_estimated_first(tmp_path, videos, clip, call, monkeypatch):
@@ -329,7 +434,7 @@ def test_under_torchrun_a_broken_video_stops_no_rank(tmp_path, videos, clip):
 def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, clip):
     video = write_video(tmp_path / "a.mp4", numbered(1000))
     options = ["--encoder", clip, "--fps", "10", "--device", "cpu"]
-    code = "import vtgfast.cli; vtgfast.video.writing.CHECKPOINT_SECONDS = 0; vtgfast.cli.main()"
+    code = "import vtgfast.cli, vtgfast.video.writing as w; w.CHECKPOINT_SECONDS = 0; vtgfast.cli.main()"
     with subprocess.Popen(
         [sys.executable, "-c", code, "extract", video, "--out", tmp_path / "s", *options]
     ) as run:

@@ -109,6 +109,8 @@ def test_a_pack_follows_videos_that_swap_names(tmp_path, videos, clip, monkeypat
 def test_damaged_features_are_no_empty_result(tmp_path, videos, clip, call):
     extract(videos / "blue.mp4", tmp_path / "s", encoder=clip)
     np.load(next(tmp_path.glob("s/pooled/*")), "r+")[1] = np.nan
+    record = next(tmp_path.glob("s/videos/*"))  # as another program might write it
+    record.write_text(record.read_text().replace("pooled_crc32", "unknown"))
     assert "blue.mp4 hold NaN" in call("find", "a blue screen", tmp_path / "s", status=2)[1]
 
 

@@ -36,7 +36,7 @@ def test_the_first_five_parts_cut_short(videos, tmp_path):
 @pytest.mark.full
 def test_the_fingerprint_that_stores_hold_has_not_changed(videos):
     """A new transformers that fused or dropped weights would disown every store."""
-    assert Encoder(DEFAULT_ENCODER, torch.device("cpu")).fingerprint == "63f20c6464a50e331604"
+    assert Encoder(DEFAULT_ENCODER, torch.device("cpu")).fingerprint == "c96bae37e67890d0a349"
 
 
 @pytest.mark.full

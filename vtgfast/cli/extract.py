@@ -7,8 +7,8 @@ from vtgfast import video
 from vtgfast.cli import common
 from vtgfast.video import ranks
 from vtgfast.video.encoders import DEFAULT_ENCODER
-from vtgfast.video.extraction import DEFAULT_FPS, counted
-from vtgfast.video.paths import printable
+from vtgfast.video.extraction import DEFAULT_FPS
+from vtgfast.video.phrases import counted, printable
 
 SKIPPED = 1  # the exit status when a video was broken
 
@@ -18,7 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, metavar="DIR", help="a new store, or one to add to")
     add_encoding(parser, "the store's")
     parser.add_argument("--layers", type=int, metavar="N", help="also keep every token of the last N layers")
-    parser.add_argument("--dry-run", action="store_true", help="only estimate the time and the disk")
+    parser.add_argument("--remove", action="store_true", help="delete their features from the store instead")
+    parser.add_argument(
+        "--dry-run", action="store_true", help="only estimate the time and the disk, or list what would go"
+    )
 
 
 def add_encoding(parser: argparse.ArgumentParser, default: str) -> None:
@@ -34,6 +37,8 @@ def add_encoding(parser: argparse.ArgumentParser, default: str) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.remove:
+        return _remove(arguments)
     options = {name: getattr(arguments, name) for name in ("encoder", "fps", "layers", "dry_run")}
     with ranks.joined() as group:
         options |= {"device": group.device(arguments.device), "rank": group.rank, "world_size": group.size}
@@ -47,6 +52,16 @@ def run(arguments: argparse.Namespace) -> int:
     elif not done.estimated_bytes:
         print(f"{printable(done.store)}: nothing to extract")
     return SKIPPED if done.skipped else 0
+
+
+def _remove(arguments: argparse.Namespace) -> int:
+    removed = video.remove(arguments.videos, arguments.out, dry_run=arguments.dry_run)
+    if arguments.json:
+        common.print_json({"store": arguments.out, "removed": removed})
+    else:
+        for path in removed:
+            print("would remove" if arguments.dry_run else "removed", printable(path))
+    return 0
 
 
 def _summary(done: video.Extraction) -> str:

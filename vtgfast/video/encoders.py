@@ -1,48 +1,26 @@
 """CLIP and SigLIP models: pictures and sentences to vectors in one space."""
 
-import dataclasses
-import hashlib
 import inspect
-import math
 import os
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from vtgfast.data.encoder import load_pretrained, loading, tokenize
 from vtgfast.data.errors import InputError, some
 from vtgfast.data.files import PathLike
-from vtgfast.data.store import Encoding
+from vtgfast.data.pretrained import load_pretrained, loading, tokenize
+from vtgfast.data.store import Encoding, is_gone
 from vtgfast.data.text import is_hub_name
+from vtgfast.video.fingerprint import fingerprint
+from vtgfast.video.preprocessing import Preprocessing
 
 DEFAULT_ENCODER = "google/siglip-base-patch16-224"
 
 _FAMILIES = ("clip", "siglip", "siglip2")
-_CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
-_CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
 _HALF_MAX = torch.finfo(torch.float16).max
-
-
-@dataclasses.dataclass(frozen=True)
-class Framing:
-    """How a picture becomes the model's square: squeezed, or scaled to `shortest` and cropped."""
-
-    side: int
-    shortest: int | None = None
-
-    def scaled(self, height: float, width: float) -> tuple[int, int]:
-        if self.shortest is None:
-            return self.side, self.side
-        scale = self.shortest / min(height, width)
-        return max(self.side, int(height * scale + 1e-6)), max(self.side, int(width * scale + 1e-6))
-
-    def crop(self, picture: np.ndarray) -> np.ndarray:
-        top, left = ((size - self.side) // 2 for size in picture.shape[:2])
-        return picture[top : top + self.side, left : left + self.side]
 
 
 class Encoder:
@@ -59,10 +37,15 @@ class Encoder:
             raise InputError(f"--encoder {name}: a {self._family} model, not CLIP or SigLIP with both towers")
         if missing:
             raise InputError(f"--encoder {name}: its files lack the weights {some(missing, 2)}")
-        self.fingerprint = _fingerprint(model)
+        with loading(name, "--encoder") as transformers:
+            settings = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
+            preprocessing = Preprocessing.of(model.config, settings)
+        self.fingerprint, self.framing = fingerprint(model, preprocessing), preprocessing.framing
         self._model = model.requires_grad_(False).to(device)
         self.batch_size = 64 if device.type == "cuda" else 8
-        self.framing, self._gain, self._offset = self._preprocessing()
+        self._gain, self._offset = torch.tensor(
+            [preprocessing.gain, preprocessing.offset], dtype=torch.float32, device=device
+        )
 
     def encoding(self, fps: float, layers: int) -> Encoding:
         vision = self._config.vision_config
@@ -75,7 +58,9 @@ class Encoder:
     def require_made(self, encoding: Encoding, store: object) -> None:
         if encoding.fingerprint != self.fingerprint:
             if encoding.encoder == self.name:
-                raise InputError(f"the weights of {self.name} have changed since {store} was made")
+                raise InputError(
+                    f"the weights or settings of {self.name} have changed since {store} was made"
+                )
             raise InputError(f"{store} is from another encoder: {encoding.encoder}, not {self.name}")
 
     @torch.inference_mode()
@@ -142,28 +127,6 @@ class Encoder:
         mask_name = "pixel_attention_mask" if "pixel_attention_mask" in named else "attention_mask"
         return {"pixel_values": patches, mask_name: mask, "spatial_shapes": torch.full((B, 2), across)}
 
-    def _preprocessing(self) -> tuple[Framing, Tensor, Tensor]:
-        """From the model's own settings, without the processor classes, which may want torchvision."""
-        with loading(self.name, "--encoder") as transformers:
-            settings = transformers.ImageProcessingMixin.get_image_processor_dict(self.name)[0]
-        vision, clip = self._config.vision_config, self._family == "clip"
-        naflex = self._family == "siglip2"
-        side = math.isqrt(vision.num_patches) * vision.patch_size if naflex else vision.image_size
-        size = settings.get("size", side)
-        shortest = size if isinstance(size, int) else size.get("shortest_edge")
-        framing = Framing(side, shortest if settings.get("do_center_crop", clip) else None)
-        mean = torch.tensor(settings.get("image_mean") or (_CLIP_MEAN if clip else 0.5))
-        std = torch.tensor(settings.get("image_std") or (_CLIP_STD if clip else 0.5))
-        if not settings.get("do_normalize", True):
-            mean, std = torch.tensor(0.0), torch.tensor(1.0)
-        scale = settings.get("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1
-        return framing, (scale / std).to(self.device), (-mean / std).to(self.device)
-
-
-def is_gone(name: str) -> bool:
-    """Whether a recorded encoder was a folder, and is no longer there."""
-    return os.path.isabs(name) and not os.path.isdir(name)
-
 
 def recorded_encoder(encodings: Sequence[Encoding]) -> str:
     """The first name that still leads to the encoder that they share."""
@@ -171,12 +134,3 @@ def recorded_encoder(encodings: Sequence[Encoding]) -> str:
         if not is_gone(encoding.encoder):
             return encoding.encoder
     raise InputError(f"the encoder is no longer in {encodings[0].encoder}; give its place as --encoder")
-
-
-def _fingerprint(model: Any) -> str:
-    """Of some values from every weight. Names and order are left out, as transformers may change them."""
-    samples = []
-    for weight in model.parameters():
-        values = weight.detach().flatten()
-        samples.append(values[:: max(1, len(values) // 16)].numpy().astype("<f4").tobytes())
-    return hashlib.sha256(b"".join(sorted(samples))).hexdigest()[:20]

@@ -15,10 +15,11 @@ from vtgfast.data.errors import InputError
 from vtgfast.data.files import PathLike, each_path
 from vtgfast.data.store import Store, Video, is_store
 from vtgfast.training.devices import pick_device
-from vtgfast.video import writing
-from vtgfast.video.encoders import DEFAULT_ENCODER, Encoder, is_gone, recorded_encoder
+from vtgfast.video import records
+from vtgfast.video.encoders import DEFAULT_ENCODER, Encoder, recorded_encoder
 from vtgfast.video.extra import require_extra
 from vtgfast.video.paths import absolute, video_files
+from vtgfast.video.phrases import counted, in_bytes
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def extract(
         raise InputError(f"rank must be from 0 to {world_size - 1}, not {rank}")
     if not (files := video_files(each_path(videos))):
         raise InputError("no videos were given")
-    writing.require_room_for_store(folder := Path(out))
+    records.require_room_for_store(folder := Path(out))
     if is_store(folder):
         made = Store(folder).encoding
         encoder, fps = encoder or recorded_encoder([made]), fps or made.fps
@@ -115,33 +116,35 @@ def update(
             "to extract: %s, %s frames at %g a second; about %s on %s, and %s in %s",
             *(counted(len(plan.jobs), "video"), f"{frames:,}", fps),
             *(tqdm.format_interval(math.ceil(result.estimated_seconds)), encoder.device),
-            *(planning.in_bytes(plan.bytes), folder),
+            *(in_bytes(plan.bytes), folder),
         )
     if dry_run or not (store or plan.jobs):
         return result, videos
 
-    store = store or _agreeing(writing.create_store(folder, encoding), encoder, fps, layers)
-    if is_gone(store.encoding.encoder):
-        writing.rename_encoder(store, encoder.name)
-    for source, video in plan.moved.items():
-        videos[source.given] = writing.relink(store, video, source)
-    pipeline = Pipeline(store, encoder, bar=rank == 0)
-    with contextlib.closing(pipeline.run(plan.jobs)) as outcomes:
-        for job, outcome in outcomes:
-            if isinstance(outcome, str):
-                skip(job.source.given, outcome)
-            else:
-                videos[job.source.given] = outcome
-                result.extracted.append(job.source.given)
-                result.frames += outcome.frames - job.first
-    for file in result.skipped:
-        writing.forget_changed(store, absolute(file))
+    try:
+        store = store or _agreeing(records.create_store(folder, encoding), encoder, fps, layers)
+        records.follow_encoder(store, encoder.name)
+        for source, video in plan.moved.items():
+            videos[source.given] = records.relink(store, video, source)
+        pipeline = Pipeline(store, encoder, bar=rank == 0)
+        with contextlib.closing(pipeline.run(plan.jobs)) as outcomes:
+            for job, outcome in outcomes:
+                if isinstance(outcome, str):
+                    skip(job.source.given, outcome)
+                else:
+                    videos[job.source.given] = outcome
+                    result.extracted.append(job.source.given)
+                    result.frames += outcome.frames - job.first
+        records.delete_superseded(store, videos.values())
+        for file in result.skipped:
+            records.drop_rows(store, absolute(file))
+    except OSError as error:  # those of reading a video have become reasons to skip it
+        raise InputError(
+            f"{folder}: cannot write ({error.strerror or error}); what is stored is kept, and the same "
+            "command will carry on"
+        ) from error
     result.seconds, result.encoder_seconds = time.perf_counter() - began, pipeline.encoder_seconds
     return result, {file: videos[file] for file in files if file in videos}
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _agreeing(store: Store, encoder: Encoder, fps: float, layers: int) -> Store:

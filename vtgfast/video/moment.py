@@ -3,7 +3,7 @@
 import dataclasses
 
 from vtgfast.reports.moments import clock
-from vtgfast.video.paths import printable
+from vtgfast.video.phrases import printable
 
 
 @dataclasses.dataclass(frozen=True)

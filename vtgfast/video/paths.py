@@ -6,11 +6,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from vtgfast.data.errors import InputError
+from vtgfast.data.naming import VIDEO_SUFFIXES
 
-_VIDEO_NAME = re.compile(
-    r"[^.].*\.(3g[2p]|asf|avi|dv|f4v|flv|m2ts|m4v|mkv|mov|mp4|mpe?g|mts|mxf|ogv|qt|ts|vob|webm|wmv|y4m)",
-    re.IGNORECASE | re.DOTALL,
-)
+_VIDEO_NAME = re.compile(rf"[^.].*\.({VIDEO_SUFFIXES})", re.IGNORECASE | re.DOTALL)
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
 
 
@@ -36,11 +34,6 @@ def video_files(paths: Sequence[str]) -> list[str]:
 
 def has_video_name(path: str) -> bool:
     return _VIDEO_NAME.fullmatch(os.path.basename(path)) is not None
-
-
-def printable(path: str) -> str:
-    """A file's name may hold control characters, or bytes that are no text."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in path)
 
 
 def absolute(path: str) -> str:

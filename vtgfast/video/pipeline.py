@@ -17,6 +17,7 @@ from vtgfast.video.encoders import Encoder
 from vtgfast.video.pictures import Painter
 from vtgfast.video.planning import Job
 from vtgfast.video.prefetch import prefetched
+from vtgfast.video.source_file import SourceFile
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +89,7 @@ class Pipeline:
         if video.damaged_packets:
             log.warning("%s: passed over %d damaged frames", source.given, video.damaged_packets)
         digest = source.digest()
-        if writing.Source.of(source.given) != source:
+        if SourceFile.of(source.given) != source:
             raise BrokenVideo(source.given, "it changed while it was read")
         yield _End(round(video.end, 6), digest)
 

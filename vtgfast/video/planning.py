@@ -17,11 +17,12 @@ from tqdm import tqdm
 
 from vtgfast.data.errors import InputError
 from vtgfast.data.store import Encoding, Store, Video
-from vtgfast.video import writing
+from vtgfast.video import records, writing
 from vtgfast.video.decoding import BrokenVideo, frame_count, open_video
 from vtgfast.video.encoders import Encoder
 from vtgfast.video.paths import absolute
-from vtgfast.video.writing import Source
+from vtgfast.video.phrases import in_bytes
+from vtgfast.video.source_file import SourceFile
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,7 @@ _BYTES_A_VIDEO = 12 << 10  # its record, and the last blocks of its files
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    source: Source
+    source: SourceFile
     first: int  # rows before this are left from an interrupted run
     frames: int  # still to do, by the file's header
 
@@ -42,7 +43,7 @@ class Plan:
 
     jobs: list[Job] = dataclasses.field(default_factory=list)
     current: dict[str, Video] = dataclasses.field(default_factory=dict)
-    moved: dict[Source, Video] = dataclasses.field(default_factory=dict)
+    moved: dict[SourceFile, Video] = dataclasses.field(default_factory=dict)
     broken: dict[str, str] = dataclasses.field(default_factory=dict)
     bytes: int = 0  # that all ranks will write
 
@@ -52,13 +53,13 @@ def make_plan(
 ) -> Plan:
     plan, mine = Plan(), set(share_out(files, world_size)[rank])
     twins = _Twins(store, files) if store else None
-    row_bytes = 2 * sum(math.prod(row) for row in writing.row_shapes(encoding).values())
+    row_bytes = 2 * sum(math.prod(row) for row in encoding.row_shapes.values())
     for file in tqdm(files, "reading headers", leave=False, disable=None, delay=1):
         into = plan if file in mine else Plan()  # the others' files count only for the disk
         try:
-            source = Source.of(file)
-            video = writing.stored(store, store.record_path(source.path)) if store else None
-            if store and video and source.matches(video) and writing.is_whole(store, video):
+            source = SourceFile.of(file)
+            video = records.stored(store.record_path(source.path)) if store else None
+            if store and video and source.matches(video) and records.is_whole(store, video):
                 if video.relative == store.relative(source.path):
                     into.current[file] = video
                 else:  # the store has moved
@@ -108,11 +109,6 @@ def seconds_a_frame(encoder: Encoder) -> float:
     return (time.perf_counter() - began) / len(blank)
 
 
-def in_bytes(count: float) -> str:
-    power = min(4, int(math.log10(max(count, 1))) // 3)
-    return f"{count / 1000**power:,.{1 if power else 0}f} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
-
-
 def _shared_ending(one: str, other: str) -> int:
     return len(os.path.commonprefix([one[::-1], other[::-1]]))  # noqa: RUF071 (letters will do)
 
@@ -127,18 +123,18 @@ class _Twins:
     def _by_size(self) -> dict[int, dict[Video, str]]:
         """With each one's place now. A file that is being extracted keeps its own record."""
         given, table = set(map(absolute, self._files)), defaultdict[int, dict[Video, str]](dict)
-        for video in writing.all_stored(self._store):
+        for video in records.all_stored(self._store):
             own = video.source in given
             table[video.size][video] = video.source if own else self._store.locate(video)
         return table
 
-    def take(self, source: Source) -> Video | None:
+    def take(self, source: SourceFile) -> Video | None:
         alike = self._by_size[source.size]
         free = [v for v, at in alike.items() if not os.path.exists(at) or os.path.samefile(at, source.path)]
         digest = source.digest() if free else None
         # Of identical files, each takes the record whose path ends most like its own.
         for video in sorted(free, key=lambda video: -_shared_ending(video.source, source.path)):
-            if video.digest == digest and writing.is_whole(self._store, video):
+            if video.digest == digest and records.is_whole(self._store, video):
                 del alike[video]
                 return video
         return None

@@ -13,9 +13,9 @@ from vtgfast.data.files import PathLike, replacing
 from vtgfast.reports.moments import Card, Timeline, write_moments_page
 from vtgfast.video.clips import write_clip
 from vtgfast.video.decoding import BrokenVideo, open_video
-from vtgfast.video.extraction import counted
 from vtgfast.video.moment import Moment
 from vtgfast.video.paths import plain_stem
+from vtgfast.video.phrases import counted
 from vtgfast.video.pictures import Painter
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,6 @@
 
 import functools
 import heapq
-import itertools
 import logging
 import math
 import os
@@ -13,19 +12,19 @@ import torch
 
 from vtgfast.data.errors import InputError
 from vtgfast.data.files import PathLike, each_path
-from vtgfast.data.store import Encoding, Store, Video, is_store
+from vtgfast.data.store import VERSION, Encoding, Store, Video, is_store
 from vtgfast.reports.moments import Timeline
 from vtgfast.training.devices import pick_device
 from vtgfast.training.loaded import LoadedRun
-from vtgfast.video import extraction
+from vtgfast.video import agreement, extraction
 from vtgfast.video.encoders import DEFAULT_ENCODER, Encoder, recorded_encoder
 from vtgfast.video.extra import require_extra
 from vtgfast.video.hits import Hit, Search
 from vtgfast.video.moment import Moment
 from vtgfast.video.paths import cache_folder, has_video_name, video_files
 from vtgfast.video.shelves import Shelf, whole_store
+from vtgfast.video.source_file import SourceFile
 from vtgfast.video.trained import search_shelf
-from vtgfast.video.writing import Source
 from vtgfast.video.zero_shot import ZeroShot
 
 log = logging.getLogger(__name__)
@@ -84,7 +83,15 @@ class Library:
         self._files = video_files([path for path in paths if not is_store(path)])
         self._run = None if run is None else LoadedRun(run, device=self._device)
         self._encoder_name = encoder
-        self._require_agreement()
+        agreement.require_alike(self._stores, fps)
+        if self._run:
+            agreement.require_fitting(self._run, self._stores)
+            if self._files:
+                agreement.require_fitting_files(self._run, fps, bool(encoder or self._stores))
+            if self._run.encoding is None:
+                log.warning(
+                    "%s was not trained on a store, so it cannot confirm the encoder", self._run.folder
+                )
 
     def find(
         self,
@@ -185,56 +192,14 @@ class Library:
         return self._fps or next((store.encoding.fps for store in self._stores), extraction.DEFAULT_FPS)
 
     def _extracted(self) -> list[Shelf]:
-        fps, layers = self._files_fps, _layers_of(self._run) if self._run else 0
-        folder = cache_folder() / "stores" / f"{self._encoder.fingerprint}-{float(fps)}fps-{layers}"
+        fps, layers = self._files_fps, agreement.layers_of(self._run) if self._run else 0
+        # Releases that share the cache each keep to their own version's stores.
+        folder = (
+            cache_folder() / f"stores-{VERSION}" / f"{self._encoder.fingerprint}-{float(fps)}fps-{layers}"
+        )
         done, videos = extraction.update(folder, self._files, self._encoder, fps, layers)
         self.skipped |= done.skipped
         return [Shelf(Store(folder), videos)] if videos else []
-
-    def _require_agreement(self) -> None:
-        """All that can be refused before the encoder is loaded."""
-        for one, other in itertools.pairwise(self._stores):
-            if one.encoding.fingerprint != other.encoding.fingerprint:
-                raise InputError(
-                    f"{one.folder} and {other.folder} are from different encoders, so their scores do not "
-                    f"compare: {one.encoding.encoder} and {other.encoding.encoder}"
-                )
-        for store in self._stores:
-            if self._fps not in (None, store.encoding.fps):
-                raise InputError(f"--fps {self._fps:g}: {store.folder} was made with {store.encoding.fps:g}")
-        if self._run:
-            self._require_fitting(self._run)
-
-    def _require_fitting(self, run: LoadedRun) -> None:
-        if not run.protocol.windows:
-            raise InputError(f"{run.folder}: the run rates highlights, and gives no moments")
-        if len(run.features.widths) != 1:
-            raise InputError(f"{run.folder}: the run joins several streams of features, and find has one")
-        if run.encoding is None:
-            if self._files and not (self._encoder_name or self._stores):
-                raise InputError(
-                    f"{run.folder}: the run was not trained on a store; give the model that made its "
-                    "features as --encoder"
-                )
-            log.warning("%s was not trained on a store, so it cannot confirm the encoder", run.folder)
-        for store in self._stores:
-            if run.encoding and store.encoding.fingerprint != run.encoding.fingerprint:
-                raise InputError(
-                    f"{store.folder} is from another encoder than the run was trained on: "
-                    f"{store.encoding.encoder}, not {run.encoding.encoder}"
-                )
-            if store.encoding.layers < (layers := _layers_of(run)):
-                raise InputError(
-                    f"{store.folder} keeps {store.encoding.layers} layers, and the run reads {layers}; "
-                    f"extract a store with --layers {layers}, or give the videos themselves"
-                )
-        if self._files:  # before they are extracted in vain
-            options = run.recipe.features
-            run.features.rate([], self._fps, any_will_do=options.follows_durations or options.resample > 0)
-
-
-def _layers_of(run: LoadedRun) -> int:
-    return next(iter(run.features.grid), 0)
 
 
 def _labelled(shelf: Shelf, search: Search) -> Iterator[tuple[Hit, Shelf, Search]]:
@@ -273,6 +238,10 @@ def _warn_if_stale(store: Store, video: Video) -> None:
     if store.locate(video) != video.source:  # it has the right size, and a copy has a time of its own
         return
     if not os.path.isfile(video.source):
-        log.warning("%s is gone; if it was moved, extract it into %s again", video.source, store.folder)
-    elif not Source.of(video.source).matches(video):
+        log.warning(
+            "%s is gone; extract it into %s from its new place, or drop it with extract --remove",
+            video.source,
+            store.folder,
+        )
+    elif not SourceFile.of(video.source).matches(video):
         log.warning("%s has changed since it was extracted into %s", video.source, store.folder)

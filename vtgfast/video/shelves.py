@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import shutil
-import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vtgfast.data.files import replacing
 from vtgfast.data.store import Store, Video, key_of
 from vtgfast.video.paths import cache_folder
 
@@ -43,6 +43,7 @@ class Shelf:
         """Every frame's product with `vector`."""
         blocks = []
         for _, video in self._named:
+            self.store.verify("pooled", video)
             # Mapped anew for each block, or a long video's pages would pile up in the process.
             for first in range(0, video.frames, _BLOCK_ROWS):
                 rows = self.store.pooled(video)[first : first + _BLOCK_ROWS]
@@ -107,26 +108,18 @@ def _listing(folder: Path) -> list[str]:
 def _pack(shelf: Shelf, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     store_key = path.stem.partition("-")[0]
-    for old in path.parent.glob(f"{store_key}-*"):
-        if not old.name.startswith(path.stem):
+    for old in path.parent.glob(f"*{store_key}-*"):  # with the partial files that a kill left
+        if not old.name.lstrip(".").startswith(path.stem):
             old.unlink(missing_ok=True)
     videos = [shelf.video(index)[1] for index in range(len(shelf))]
     shape = (int(shelf.edges[-1]), shelf.store.encoding.width)
     if shutil.disk_usage(path.parent).free < 4 * shape[0] * shape[1]:
         raise OSError("it would take over half of the free disk")
-    draft = path.with_suffix(f".{uuid.uuid4().hex}")
-    try:
-        lines = [shelf.edges.tolist(), *map(dataclasses.astuple, videos)]
-        draft.write_text("".join(json.dumps(line) + "\n" for line in lines))
-        draft.replace(path.with_suffix(".jsonl"))
-        with open(draft, "wb") as file:
-            np.lib.format.write_array_header_1_0(
-                file, {"descr": "<f2", "fortran_order": False, "shape": shape}
-            )
-            for video in videos:
-                file.write(np.ascontiguousarray(shelf.store.pooled(video)).data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    lines = [shelf.edges.tolist(), *map(dataclasses.astuple, videos)]
+    with replacing(path.with_suffix(".jsonl")) as partial:
+        partial.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    with replacing(path) as partial, open(partial, "wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<f2", "fortran_order": False, "shape": shape})
+        for video in videos:
+            shelf.store.verify("pooled", video)
+            file.write(np.ascontiguousarray(shelf.store.pooled(video)).data)

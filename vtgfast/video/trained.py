@@ -15,13 +15,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from vtgfast.data.dataset import Crop, Dataset
 from vtgfast.data.errors import InputError
 from vtgfast.data.files import PathLike
 from vtgfast.data.queries import Query
 from vtgfast.training import devices
+from vtgfast.training.inference import decode_crops
 from vtgfast.training.loaded import LoadedRun
 from vtgfast.training.matcher import Matcher, frame_vectors
 from vtgfast.training.run import Run
@@ -46,9 +46,8 @@ def search_shelf(
     encode: Callable[[str], Tensor],
 ) -> "Trained":
     """`encode` gives the encoder's vector of a sentence, for a run that has no matcher."""
-    ids = {video.source: vid for vid, video in shelf.store.videos.items()}
     videos = (shelf.video(index)[1] for index in range(len(shelf)))
-    queries = [Query(index, ids[video.source], sentence) for index, video in enumerate(videos)]
+    queries = [Query(index, shelf.store.ids[video.source], sentence) for index, video in enumerate(videos)]
     dataset = run.dataset(queries, shelf.store, text)
     # A paper's recipe may cut long videos, but a search must see all of them.
     dataset.lengths = np.array([dataset.store.length(query.vid) for query in queries])
@@ -77,7 +76,7 @@ def by_matcher(matcher: Matcher, dataset: Dataset) -> Judge:
 
 def _by_encoder(sentence: Tensor, shelf: Shelf, dataset: Dataset) -> Judge:
     def frames(crop: Crop) -> Tensor:
-        video = shelf.video(crop.query)[1]
+        shelf.store.verify("pooled", video := shelf.video(crop.query)[1])
         times = (np.arange(crop.start, crop.stop) + 0.5) / dataset.rates[crop.query]
         rows = (times * shelf.store.encoding.fps).astype(np.int64).clip(max=video.frames - 1)
         return frame_vectors(shelf.store.pooled(video)[rows])
@@ -110,16 +109,13 @@ class Trained:
 
     def _candidates(self) -> Iterator[np.ndarray]:
         """Rows of (score, video, start, end)."""
-        run, recipe = self._run, self._run.recipe
-        precision = devices.inference_precision(recipe.precision, run.device)
-        batches = self._dataset.inference_batches(recipe.batch_size, run.device)
-        for crops, batch in tqdm(batches, "searching", unit=" batches", leave=False, disable=None, delay=1):
-            with torch.no_grad(), devices.working_on(run.device), devices.autocast(precision, run.device):
-                found = run.model.decode(batch, _WINDOWS_A_CROP, recipe.nms_iou)
-            windows, scores = (part.cpu().double().numpy() for part in (found.windows, found.scores))
-            if not (np.isfinite(windows).all() and np.isfinite(scores).all()):
+        run = self._run
+        with devices.working_on(run.device):
+            decoded = decode_crops(run.model, self._dataset, run.recipe, run.device, _WINDOWS_A_CROP)
+        for found in decoded:
+            if not (np.isfinite(found.windows).all() and np.isfinite(found.scores).all()):
                 raise InputError(f"{run.folder}: the model's scores are not finite")
-            yield from map(self._scored, crops, windows, scores)
+            yield self._scored(found.crop, found.windows, found.scores)
 
     def _scored(self, crop: Crop, windows: np.ndarray, preference: np.ndarray) -> np.ndarray:
         video, size, rate = crop.query, crop.stop - crop.start, self._dataset.rates[crop.query]
