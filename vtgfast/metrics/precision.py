@@ -13,6 +13,7 @@ def window_ap(guesses: np.ndarray, labels: np.ndarray, counted: np.ndarray) -> n
     # Reversed, since the later true window wins a tie.
     a, b, counted = guesses[:, :, None], labels[:, None, ::-1], counted[:, ::-1]
     overlap = (np.minimum(a[..., 1], b[..., 1]) - np.maximum(a[..., 0], b[..., 0])).clip(min=0)
+    # Not the hull that `Rules.iou` divides by, whose last bit may differ and decide a tie at a threshold.
     union = (a[..., 1] - a[..., 0]) + (b[..., 1] - b[..., 0]) - overlap
     ious = np.divide(overlap, union, out=np.zeros(overlap.shape), where=overlap > 0)
 
@@ -23,9 +24,8 @@ def window_ap(guesses: np.ndarray, labels: np.ndarray, counted: np.ndarray) -> n
         hits[..., rank] = choices.max(2) >= THRESHOLDS
         free &= ~(hits[..., rank, None] & (np.arange(free.shape[2]) == choices.argmax(2)[..., None]))
     precision = hits.cumsum(2) / np.arange(1, guesses.shape[1] + 1)
-    return (hits * _best_from_here(precision)).sum(2) / np.where(counted.any(1), counted.sum(1), np.nan)[
-        :, None
-    ]
+    true_windows = np.where(counted.any(1), counted.sum(1), np.nan)
+    return (hits * _best_from_here(precision)).sum(2) / true_windows[:, None]
 
 
 def interpolated_ap(scores: np.ndarray, positive: np.ndarray) -> np.ndarray:

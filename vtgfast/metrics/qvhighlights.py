@@ -81,9 +81,8 @@ def _highlights(predictions: Sequence[Prediction], queries: Sequence[Query]) -> 
             best = given.index(max(given)) if given else clips  # of the uncut list, so it may be no clip
             top[index, best : best + 1] = True
         tables = np.array([rated[row][1].table(clips).T for row in rows])
-        positive = (
-            tables[:, None] >= np.array(list(_GRADES.values()))[:, None, None]
-        )  # [rows, grade, who, clip]
+        grades = np.array(list(_GRADES.values()))[:, None, None]
+        positive = tables[:, None] >= grades  # [rows, grade, annotator, clip]
         precision[rows] = interpolated_ap(saliency[:, None, None], positive).mean(2)
         hit[rows] = (positive & top[:, None, None]).any((2, 3))
     return {

@@ -10,8 +10,8 @@ class WordGate(torch.nn.Module):
 
     def __init__(self, frame_size: int, word_size: int | None = None, *, gate_bias: bool = True) -> None:
         super().__init__()
-        frame_size = checks.count("frame_size", frame_size)
-        word_size = frame_size if word_size is None else checks.count("word_size", word_size)
+        frame_size = checks.at_least_one("frame_size", frame_size)
+        word_size = frame_size if word_size is None else checks.at_least_one("word_size", word_size)
         self.frame = torch.nn.Linear(frame_size, frame_size)
         self.word = torch.nn.Linear(word_size, frame_size, bias=False)
         self.score = torch.nn.Linear(frame_size, 1, bias=False)

@@ -1,1 +1,3 @@
-"""Plots and pages."""
+"""The pages of `find` and `audit`, and their plots. Nothing here is public."""
+
+__all__: list[str] = []

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from vtgfast.data.files import PathLike
 from vtgfast.reports import plots
 from vtgfast.reports.findings import ROW_NAMES, Attempt, Audit, Estimate, Example, Lengths, Maps, WordMap
-from vtgfast.reports.page import Content, Element, tag, write_page
+from vtgfast.reports.page import Content, Element, muted, section, tag, write_page
 
 _STYLE = """
 .verdict { border-left: 6px solid var(--tone); }
@@ -51,7 +51,6 @@ section > h3 { margin-top: 1.2rem; padding-top: .8rem; border-top: 1px solid var
 }
 """
 _COLOURS = {"real": "blue", "predictions": "blue", "scrambled": "orange"}
-_TITLE = "Does the model look at the video?"
 
 
 def write_audit(path: PathLike, audit: Audit) -> None:
@@ -62,15 +61,15 @@ def write_audit(path: PathLike, audit: Audit) -> None:
     write_page(
         path,
         f"Audit of {audit.subject}",
-        tag("h1", _TITLE),
-        tag("p", _path(audit.subject), labels, about, class_="muted"),
+        tag("h1", "Does the model look at the video?"),
+        muted(_path(audit.subject), labels, about),
         tag("section", tag("p", audit.sentence), notes, class_="verdict", style=tone),
-        _section("Scores", _scores(audit)),
-        _section("Moment lengths", _lengths(audit.lengths)) if audit.lengths else None,
-        _section("Where a word's moments sit", _maps(audit.maps, audit.training_labels))
+        section("Scores", _scores(audit)),
+        section("Moment lengths", _lengths(audit.lengths)) if audit.lengths else None,
+        section("Where a word's moments sit", _maps(audit.maps, audit.training_labels))
         if audit.maps
         else None,
-        _section("Examples", _examples(audit.examples)) if audit.examples else None,
+        section("Examples", _examples(audit.examples)) if audit.examples else None,
         style=plots.STYLE + _STYLE,
     )
 
@@ -83,7 +82,7 @@ def _tone(audit: Audit) -> str:
 
 
 def _scores(audit: Audit) -> Iterator[Content]:
-    yield _muted(
+    yield muted(
         f"{audit.metric} in percent, under the {audit.protocol} protocol. Whiskers and ranges are 95% "
         "bootstrap intervals over videos. Blind guesses never see the video."
     )
@@ -94,7 +93,7 @@ def _scores(audit: Audit) -> Iterator[Content]:
     facts = [_fact(audit.drop, "lost to scrambling"), _fact(audit.margin, "over the best blind guess")]
     if audit.scrambling:
         share = tag("b", f"{audit.scrambling.changed:.0f}%")
-        facts.append(tag("div", share, "of answers", _muted("changed with the scrambled video")))
+        facts.append(tag("div", share, "of answers", muted("changed with the scrambled video")))
     yield tag("div", facts, class_="facts")
     metrics = list(next(iter(audit.scores.values())))
     if len(metrics) > 1:
@@ -104,7 +103,7 @@ def _scores(audit: Audit) -> Iterator[Content]:
         values = ((domain, [f"{v:.1f}" for v in row.values()]) for domain, row in audit.domains.items())
         yield _table([_name(name) for name in audit.scores], values, f"{audit.metric} by domain")
     if audit.scrambling:
-        yield _muted(
+        yield muted(
             f"Each video was cut into pieces of {_count(audit.scrambling.frames, 'frame', 'frames')}, which "
             "were put in another order. Queries and labels stayed, so a model that follows the picture loses "
             "its score, and one that reads only the words keeps it. A drop does not rule out a shortcut: a "
@@ -122,7 +121,7 @@ def _fact(difference: Estimate | None, meaning: str) -> Element | None:
     if difference is None:
         return None
     interval = f" ({difference.interval()})" if difference.interval() else ""
-    return tag("div", tag("b", f"{difference.value:.1f}"), "points", interval, _muted(meaning))
+    return tag("div", tag("b", f"{difference.value:.1f}"), "points", interval, muted(meaning))
 
 
 def _cell(score: Estimate | None) -> Content:
@@ -139,7 +138,7 @@ def _table(
 
 
 def _lengths(lengths: Lengths) -> Iterator[Content]:
-    yield _muted(
+    yield muted(
         "A model that is unsure hedges with long windows, and one with a habit repeats one length. "
         f"Bins are {lengths.step:g} s wide, and the last also holds all that is longer."
     )
@@ -155,7 +154,7 @@ def _lengths(lengths: Lengths) -> Iterator[Content]:
 
 def _maps(maps: Maps, training_labels: str | None) -> Iterator[Content]:
     source = ("the training set, ", _path(training_labels)) if training_labels else "the audited labels"
-    yield _muted(
+    yield muted(
         "Each map shows moments of ",
         source,
         ", by their start and end as fractions of the video. Early moments lie at the bottom left, late ones "
@@ -169,32 +168,25 @@ def _maps(maps: Maps, training_labels: str | None) -> Iterator[Content]:
         "h3", "The most biased words" if maps.biased else "No common word is more biased than all queries"
     )
     if maps.biased and not any(entry.stands_out for entry in maps.biased):
-        yield _muted("None of them stands out from all queries by more than chance would.")
+        yield muted("None of them stands out from all queries by more than chance would.")
     yield tag("div", map(_map, [maps.overall, *maps.biased]), class_="maps")
 
 
 def _map(entry: WordMap) -> Element:
     name = "All queries" if entry.word is None else f"“{entry.word}”"
-    lines = [_muted(_count(entry.queries, "query", "queries") if entry.queries else "In no query")]
+    lines = [muted(_count(entry.queries, "query", "queries") if entry.queries else "In no query")]
     if entry.window and entry.hits is not None:
         start, end = entry.window
-        lines.insert(
-            0,
-            tag(
-                "p",
-                "Ring hits ",
-                tag("b", f"{entry.hits:.0f}%"),
-                title=f"{start:.0%} to {end:.0%} of the video",
-            ),
-        )
+        place = f"{start:.0%} to {end:.0%} of the video"
+        lines.insert(0, tag("p", "Ring hits ", tag("b", f"{entry.hits:.0f}%"), title=place))
         if entry.word is not None and not entry.stands_out:
-            lines.append(_muted("Not clearly biased"))
+            lines.append(muted("Not clearly biased"))
     chart = plots.location_map(entry.density, entry.window, f"{name}: moments by start and end")
     return tag("figure", tag("b", tag("bdi", name)), chart, tag("figcaption", lines))
 
 
 def _examples(examples: Sequence[Example]) -> Iterator[Content]:
-    yield _muted(
+    yield muted(
         "Queries at even steps from the best answered to the worst, so failures get their share.",
         " Curves are scaled to fill their lane." if examples[0].answer.curve else None,
     )
@@ -227,7 +219,7 @@ def _example(example: Example) -> Element:
     return tag(
         "div",
         tag("h3", tag("bdi", example.query)),
-        _muted(score, " · video ", tag("bdi", example.vid)),
+        muted(score, " · video ", tag("bdi", example.vid)),
         tag("div", ((tag("span", name), chart) for name, chart in lanes), class_="lanes"),
         class_="example",
     )
@@ -235,14 +227,6 @@ def _example(example: Example) -> Element:
 
 def _window(attempt: Attempt, duration: float, end: float, colour: str) -> Element:
     return plots.spans([attempt.window] if attempt.window else [], duration, end, colour)
-
-
-def _section(heading: str, content: Content) -> Element:
-    return tag("section", tag("h2", heading), content)
-
-
-def _muted(*content: Content) -> Element:
-    return tag("p", content, class_="muted")
 
 
 def _path(path: str) -> Element:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vtgfast.data.files import PathLike
-from vtgfast.reports.page import Content, Element, tag, write_page
+from vtgfast.reports.page import Content, Element, muted, section, tag, write_page
 
 _POINTS = 600  # of a timeline; each is the highest of the frames that it stands for
 
@@ -121,16 +121,13 @@ def clock(seconds: float) -> str:
 def write_moments_page(
     path: PathLike, query: str, method: str, cards: Sequence[Card], timelines: Mapping[str, Timeline]
 ) -> None:
-    heading = tag("h1", query), tag("p", f"Ranked by {method}.", class_="muted")
+    heading = tag("h1", query), muted(f"Ranked by {method}.")
     if not cards:
         write_page(path, query, heading, tag("section", tag("p", "No moment was found.")))
         return
     names = _short_names(list(timelines))
     numbers = {video: number for number, video in enumerate(timelines)}
-    screen = (
-        tag("video", controls=True, preload="metadata", playsinline=True),
-        tag("p", id="note", class_="muted"),
-    )
+    screen = tag("video", controls=True, preload="metadata", playsinline=True), muted(id="note")
     buttons = [
         _button(rank, card, names[card.video], numbers[card.video]) for rank, card in enumerate(cards, 1)
     ]
@@ -144,8 +141,8 @@ def write_moments_page(
     body = tag(
         "div",
         tag("section", screen, id="screen"),
-        tag("section", tag("h2", "Moments"), buttons, id="moments"),
-        tag("section", tag("h2", "Scores over time"), tag("p", scale, class_="muted"), charts),
+        section("Moments", buttons, id="moments"),
+        section("Scores over time", muted(scale), charts),
         class_="columns",
     )
     write_page(path, query, heading, body, style=_STYLE, script=_SCRIPT)

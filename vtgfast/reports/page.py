@@ -81,6 +81,14 @@ def tag(name: str, /, *children: Content, **attributes: str | float | None) -> E
     return Element(f"<{opening}>" if name in _VOID else f"<{opening}>{_markup(children)}</{name}>")
 
 
+def section(heading: str, *content: Content, **attributes: str) -> Element:
+    return tag("section", tag("h2", heading), content, **attributes)
+
+
+def muted(*content: Content, **attributes: str) -> Element:
+    return tag("p", content, class_="muted", **attributes)
+
+
 def render(title: str, *body: Content, style: str = "", script: str = "") -> str:
     """The page. `style` and `script` must be constants; the script reads its data from attributes.
 
