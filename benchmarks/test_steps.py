@@ -16,7 +16,8 @@ from benchmarks.lengths import small_charades
 from benchmarks.plain_models import plain_copy, published_copy
 from vtgfast.data.batch import collate
 from vtgfast.training import load_recipe
-from vtgfast.training.preparation import CPU, epoch_batches, given_sources, load_data, seed_epoch
+from vtgfast.training.preparation import CPU, given_sources, load_data
+from vtgfast.training.steps import epoch_steps
 from vtgfast.training.trainer import Trainer
 
 
@@ -25,7 +26,8 @@ def charades_batch(recipe, width=None):
     folder = small_charades()
     paths = (folder / name for name in ("train.jsonl", "val.jsonl", "clip", "glove.300d.txt"))
     data = load_data(given_sources(*paths, 1.0), recipe)
-    batches = sorted(epoch_batches(recipe, data, seed_epoch(0, 1), CPU), key=lambda b: b.frame_mask.numel())
+    batches = [batch for step in epoch_steps(recipe, data.train, 1, CPU) for batch in step.batches]
+    batches.sort(key=lambda batch: batch.frame_mask.numel())
     batch = batches[len(batches) // 2]
     if width is None:
         return batch

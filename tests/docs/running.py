@@ -16,8 +16,7 @@ from tests.docs.pages import blocks, commands_of
 from tests.docs.stand_ins import provide
 from vtgfast.cli import main
 from vtgfast.data import read_queries
-from vtgfast.training import recipe_names
-from vtgfast.training.recipe import load_recipe
+from vtgfast.training import load_recipe, recipe_names
 from vtgfast.video.encoders import DEFAULT_ENCODER
 
 _OURS = re.compile(r"(vtgfast|python -m (vtgfast|vtgfast\.train|timeit)|cd|cp|mv)( |$)")

@@ -40,6 +40,7 @@ def patch(path, hunks):
 
 def python(folder, arguments):
     environment = os.environ | {"VTGFAST_CUDA_ARCHS": "none", "CMAKE_BUILD_PARALLEL_LEVEL": "1"}
+    environment["CMAKE_ARGS"] = "-DCMAKE_CXX_FLAGS_RELEASE=-O0"  # only to compile sooner
     done = subprocess.run(
         [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
     )
@@ -49,7 +50,7 @@ def python(folder, arguments):
 
 def test_the_diffs_fit_and_the_op_runs_on_its_reference(copy):
     script = """if True:
-        import torch, vtgfast
+        import torch, vtgfast, vtgfast.ops.cpu.swish, tests.ops.test_swish
         x = torch.randn(2, 3, 4)
         with vtgfast.use_backend("reference"):
             torch.testing.assert_close(vtgfast.swish(x), torch.nn.functional.silu(x))
