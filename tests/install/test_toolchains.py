@@ -1,13 +1,15 @@
 """Installs where a tool is missing or broken, and what earlier builds may leave behind."""
 
 import os
+import re
 import shutil
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 
-from tests.install.environments import BINARY, Environment, build_wheel, copy_source, litter, run
+from tests.install.environments import BINARY, ROOT, Environment, build_wheel, copy_source, litter, run
 
 USE = """
 import sys, warnings
@@ -157,3 +159,19 @@ def test_a_build_forgets_the_last_ones_settings(tiny, tmp_path, name):
     build_in_place(tiny)
     assert b"the mark" not in binary.read_bytes()
     assert "no work to do" in build_in_place(tiny).stdout
+
+
+def other_compilers():
+    """Each GCC and Clang on PATH but the default one."""
+    paths = [path for folder in os.get_exec_path() for path in Path(folder).glob("*++*")]
+    found = {path.resolve(): path.name for path in paths if re.fullmatch(r"(g|clang)\+\+(-\d+)?", path.name)}
+    found.pop(Path(shutil.which("c++") or "").resolve(), None)
+    return sorted(found.values())
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("compiler", other_compilers())
+def test_other_compilers_accept_the_kernels(compiler):
+    """They differ most in what they allow on vector types."""
+    options = ("-std=c++17", "-fsyntax-only", "-Icsrc", "-DVTGFAST_TARGET=baseline", "-DVTGFAST_LANES=4")
+    run(compiler, *options, *sorted(ROOT.glob("csrc/cpu/*.cpp")), cwd=ROOT)
