@@ -1,6 +1,7 @@
 """Runs that take a second or two."""
 
 import dataclasses
+import json
 
 from vtgfast.data.synthetic import SyntheticOptions, write_synthetic
 
@@ -18,3 +19,10 @@ def small_data(folder, **shape):
     options = SyntheticOptions(videos=20, frames=20, feature_size=16, words=3, word_size=16, noise=0.5)
     sources = write_synthetic(folder, dataclasses.replace(options, **shape))
     return {name: getattr(sources, name) for name in ("train", "val", "features", "text")}
+
+
+def as_arguments(given, settings):
+    """Keyword arguments and settings of `train`, for its command line."""
+    flags = [[f"--{name}", *map(str, v if isinstance(v, tuple) else [v])] for name, v in given.items()]
+    flags += [["--set", f"{key}={json.dumps(value)}"] for key, value in settings.items()]
+    return [word for flag in flags for word in flag]

@@ -14,7 +14,7 @@ from vtgfast.data import InputError, read_queries, write_queries
 from vtgfast.data.synthetic import SyntheticOptions, write_synthetic
 from vtgfast.metrics import evaluate
 from vtgfast.training import load_recipe, loop, predict, train
-from vtgfast.training.preparation import build_trainer, epoch_batches, load_data, synthetic_sources
+from vtgfast.training.preparation import build_trainer, load_data, synthetic_sources
 
 PAPER = {
     "mq-qvhighlights": {},
@@ -63,7 +63,7 @@ def test_the_papers_recipes_step_on_clip_shaped_tokens(tmp_path, name, device, s
     assert (loaded.train.store.grid, loaded.train.store.widths) == ((recipe.features.layers, 50), [768])
     assert loaded.train.sentences[0].shape[1:] == (recipe.features.layers, 512)
     trainer = build_trainer(recipe, loaded, device)
-    batches = epoch_batches(recipe, loaded, np.random.default_rng(0), device)
+    batches = loaded.train.training_batches(2, np.random.default_rng(0), device)
     before = trainer.model.adapter.video_map[2].weight.clone()
     trainer.step(batches)
     if device.type == "cuda":
@@ -161,7 +161,7 @@ def test_domains_train_in_turn_resume_and_predict_each_with_its_own_model(tmp_pa
     data, settings = rated(tmp_path, "tvsum", ("PK", "VT")), MQ | {"epochs": 2}
     given = {"settings": settings, "device": "cpu", **data}
     alone = train("mq-tvsum", out=tmp_path / "alone", **given | {"settings": settings | {"domain": "PK"}})
-    run_epoch = loop._run_epoch
+    run_epoch = loop.run_epoch
 
     def stop_in_the_second_domain(epoch, trainer, *rest):
         if trainer.recipe.domain == "PK" and epoch == 2:
@@ -169,7 +169,7 @@ def test_domains_train_in_turn_resume_and_predict_each_with_its_own_model(tmp_pa
         return run_epoch(epoch, trainer, *rest)
 
     with monkeypatch.context() as patch:
-        patch.setattr(loop, "_run_epoch", stop_in_the_second_domain)
+        patch.setattr(loop, "run_epoch", stop_in_the_second_domain)
         with pytest.raises(KeyboardInterrupt):
             train("mq-tvsum", out=tmp_path / "run", **given)
     outcome = train(out=tmp_path / "run", resume=True, device="cpu")

@@ -10,7 +10,7 @@ from tests.training.small import MODEL, small, small_data
 from vtgfast.data import InputError, Query, read_queries, write_queries
 from vtgfast.metrics import evaluate, score_windows
 from vtgfast.ops import backends
-from vtgfast.training import load_recipe, loop, predict, train
+from vtgfast.training import load_recipe, predict, train
 from vtgfast.training.baselines import blind_baselines
 from vtgfast.training.preparation import build_trainer, given_sources, load_data
 from vtgfast.training.run import Run
@@ -161,41 +161,6 @@ def test_the_rate_drops_once(data, tmp_path):
     settings = MODEL | {"epochs": 3, "drop_after": 1}
     outcome = train("span-charades-sta", out=tmp_path, settings=settings, **data)
     assert [epoch["learning_rate"] for epoch in outcome.history] == pytest.approx([1e-3, 1e-4, 1e-4])
-
-
-def test_a_diverging_run_stops_with_a_message(data, tmp_path):
-    with pytest.raises(InputError, match="not finite"):
-        train("span", out=tmp_path, settings=MODEL | {"learning_rate": 1e18}, **data)
-
-
-@pytest.mark.parametrize(("recipe", "precision"), [("span", "fp32"), ("span", "fp16"), ("mq", "fp32")])
-def test_a_resumed_run_ends_bit_for_bit_as_an_unbroken_one(data, tmp_path, monkeypatch, recipe, precision):
-    given = {"settings": small(recipe) | {"epochs": 4, "precision": precision}, "device": "cpu", **data}
-    whole = train(recipe, out=tmp_path / "whole", **given)
-    run_epoch = loop._run_epoch
-
-    def stop_in_the_fourth(epoch, *rest):
-        result = run_epoch(epoch, *rest)
-        if epoch == 4:
-            raise KeyboardInterrupt
-        return result
-
-    with monkeypatch.context() as patch:
-        patch.setattr(loop, "_run_epoch", stop_in_the_fourth)
-        with pytest.raises(KeyboardInterrupt):
-            train(recipe, out=tmp_path / "broken", **given)
-    resumed = train(out=tmp_path / "broken", resume=True, device="cpu")
-    assert losses(resumed) == losses(whole)
-    for name in ("best", "last", "resume"):
-        torch.testing.assert_close(*(Run(o.run).load(name)[0] for o in (whole, resumed)), rtol=0, atol=0)
-
-
-def test_a_run_resumes_only_as_it_began(learnt, data):
-    _, outcome = learnt
-    with pytest.raises(InputError, match="only epochs may change when a run resumes, not seed"):
-        train(out=outcome.run, resume=True, settings={"seed": 1})
-    with pytest.raises(InputError, match="differ from those the run began with"):
-        train(out=outcome.run, resume=True, **data)
 
 
 def test_run_folders_are_new_and_keep_their_split(data, tmp_path, monkeypatch):

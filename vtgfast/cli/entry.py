@@ -3,7 +3,9 @@
 import argparse
 import contextlib
 import logging
+import signal
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 
 from vtgfast._version import __version__
@@ -37,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_argument("--json", action="store_true", help="print the result as one JSON value")
     arguments = parser.parse_args(argv)
     try:
-        with _logging_to_stderr():
+        with _logging_to_stderr(), _unwinding_on_sigterm():
             return COMMANDS[arguments.command].run(arguments) or 0
     except BrokenPipeError:
         return 141
@@ -47,9 +49,33 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         print(f"vtgfast {arguments.command}: error: {message}", file=sys.stderr)
         return 2
+    except _Terminated:
+        print(f"vtgfast {arguments.command}: terminated", file=sys.stderr)
+        return 128 + signal.SIGTERM
     except KeyboardInterrupt:
         print(f"vtgfast {arguments.command}: interrupted", file=sys.stderr)
-        return 130
+        return 128 + signal.SIGINT
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, which then tidies up as Ctrl-C does."""
+
+
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    def unwind(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a second one ends the process at once
+        raise _Terminated
+
+    ours = threading.current_thread() is threading.main_thread()
+    ours = ours and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    if ours:
+        signal.signal(signal.SIGTERM, unwind)
+    try:
+        yield
+    finally:
+        if ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 class _Formatter(logging.Formatter):

@@ -5,6 +5,7 @@ import dataclasses
 
 from vtgfast import training
 from vtgfast.cli import common
+from vtgfast.training.team import RepeatedError, Team
 
 _BASELINES = {
     "fixed_window": "blind: best fixed window",
@@ -22,16 +23,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--val", metavar="F", help="validation queries (default: a tenth of the videos)")
     parser.add_argument("--out", metavar="RUN", help="a new run folder (default: runs/RECIPE-N)")
     parser.add_argument("--resume", action="store_true", help="carry on the run in --out")
-
-
-def run(arguments: argparse.Namespace) -> None:
-    data = common.training_data(arguments)
-    outcome = training.train(
-        arguments.recipe, val=arguments.val, out=arguments.out, resume=arguments.resume, **data
+    parser.add_argument(
+        "--init", metavar="RUN", help="fine-tune this run's best weights, by default with its recipe"
     )
-    if arguments.json:
+    parser.add_argument("--tensorboard", action="store_true", help="also log to RUN/tensorboard")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    given = {name: getattr(arguments, name) for name in ("val", "out", "resume", "init", "tensorboard")}
+    try:
+        outcome = training.train(arguments.recipe, **given, **common.training_data(arguments))
+    except RepeatedError:
+        return 2
+    if Team.of_this_process().leads and arguments.json:
         common.print_json(dataclasses.asdict(outcome))
-        return
+    elif Team.of_this_process().leads:
+        _print(outcome)
+    return 0
+
+
+def _print(outcome: training.Outcome) -> None:
     kind = "Synthetic validation" if outcome.synthetic else "Validation"
     print(f"{kind} scores, {outcome.protocol} protocol; the same set's {outcome.metric} chose the best epoch")
     common.print_table(_by_domain(outcome) if outcome.domains else _by_metric(outcome))

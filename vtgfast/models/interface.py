@@ -28,6 +28,10 @@ class Model(torch.nn.Module, abc.ABC):
         `batches` may be gone through more than once.
         """
 
+    def tallies(self) -> list[Tensor]:
+        """The counts behind `statistics`, which are first summed in place over all ranks."""
+        return []
+
     def statistics(self) -> dict[str, float]:
         """Whatever else is worth logging about the steps since the last call."""
         return {}

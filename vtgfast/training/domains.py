@@ -3,8 +3,6 @@
 import logging
 from collections.abc import Sequence
 
-import numpy as np
-
 from vtgfast.data.errors import InputError, some
 from vtgfast.data.queries import Query, read_queries
 from vtgfast.data.sources import Sources
@@ -47,8 +45,3 @@ def require_known(queries: Sequence[Query], domains: Sequence[str], owner: str) 
         if query.domain not in domains:
             found = "missing" if query.domain is None else repr(query.domain)
             raise InputError(f"{query.where}: 'domain' is {found}, but the {owner} has {some(domains, 12)}")
-
-
-def mean_scores(rows: Sequence[dict[str, float]]) -> dict[str, float]:
-    shared = [name for name in rows[0] if all(name in row for row in rows)]
-    return {name: round(float(np.mean([row[name] for row in rows])), 2) for name in shared}

@@ -34,13 +34,17 @@ def info() -> dict[str, Any]:
             "triton": _version("triton"),
             "cuda": torch.version.cuda,
         },
-        "instruction_set": None if "cpu" in missing else cpu.instruction_set(),
+        "instruction_set": instruction_set(),
         "threads": torch.get_num_threads(),
         "gpu": torch.cuda.get_device_name() if on_gpu else None,
         "ops": ops,
         "missing": missing,
         "recipes": recipe_names(),
     }
+
+
+def instruction_set() -> str | None:
+    return None if backends.why_missing("cpu") else cpu.instruction_set()
 
 
 def _version(package: str) -> str | None:

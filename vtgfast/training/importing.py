@@ -36,7 +36,8 @@ def import_checkpoint(
     resolved = load_recipe(recipe, settings)
     if not isinstance(resolved.model, MQOptions) or resolved.model.match_size:
         raise InputError("--recipe must be one of the paper's, such as mq-qvhighlights")
-    Run.require_free(out)
+    run = Run(out)
+    run.require_free()
     theirs = _read(checkpoint)
     sizes = [
         _length(theirs, f"adapter.{key}", checkpoint)
@@ -63,9 +64,7 @@ def import_checkpoint(
         if not theirs[key].isfinite().all():
             raise InputError(f"{checkpoint}: {key} holds NaN or infinity")
 
-    run, weights = Run.new(out, "mq"), {name: theirs[key].float() for name, key in keys.items()}
-    for name in ("best", "last"):
-        run.save(name, weights, {})
+    weights = {name: theirs[key].float() for name, key in keys.items()}
     manifest = {
         "features": dataclasses.asdict(
             FeatureKind([feature_size], resolved.features.resample or 1.0, [layers, TOKENS])
@@ -74,7 +73,10 @@ def import_checkpoint(
         "parameters": sum(weight.numel() for weight in weights.values()),
         "imported": str(checkpoint),
     }
-    run.describe(resolved, None, manifest)
+    with run.created():
+        for name in ("best", "last"):
+            run.save(name, weights, {})
+        run.describe(resolved, manifest)
     return {"run": str(run.folder), "layers": layers, "parameters": manifest["parameters"]}
 
 

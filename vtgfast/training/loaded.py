@@ -117,12 +117,10 @@ class LoadedRun:
             return [query for name in self.domains for query in self._part(name).training_queries()]
         if (sources := self.sources) is None:
             raise InputError(f"{self.folder}: the run does not say what it was trained on")
-        own = (self.folder / name for name in ("train.jsonl", "synthetic/train.jsonl"))
-        if path := next(filter(Path.is_file, own), None):
-            queries = self.read_queries(path, labelled=True)
-        else:
-            queries = self.read_queries(sources.train, labelled=True, durations=sources.durations)
-        return of_domain(queries, self.recipe.domain, str(path or sources.train))
+        if (split := self.folder / "train.jsonl").is_file():
+            return self.read_queries(split, labelled=True)
+        queries = self.read_queries(sources.train, labelled=True, durations=sources.durations)
+        return of_domain(queries, self.recipe.domain, sources.train)
 
     def require_sentence(self, sentence: str, text: PathLike | None = None) -> None:
         """Refuse a free sentence that the run has no way to encode."""

@@ -25,10 +25,12 @@ from vtgfast.data.sources import Sources
 from vtgfast.data.synthetic import write_synthetic
 from vtgfast.data.text import Text, is_hub_name, kind_of
 from vtgfast.data.tokens import Tokens, read_tokens
-from vtgfast.data.words import Vocabulary
+from vtgfast.data.words import PADDING, TextOptions, Vocabulary
 from vtgfast.metrics.protocols import PROTOCOLS
+from vtgfast.models import Model
 from vtgfast.training.domains import of_domain
 from vtgfast.training.recipe import Recipe
+from vtgfast.training.steps import seed_epoch, steps_per_epoch
 from vtgfast.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -44,6 +46,14 @@ class Data:
     val: Dataset
     text: Text
     text_source: str | None  # --text, or the encoder of a store
+
+
+@dataclasses.dataclass(frozen=True)
+class KnownText:
+    """How the run that is fine-tuned read its queries."""
+
+    vocabulary: Vocabulary | None = None
+    encoder: str | None = None
 
 
 def given_sources(
@@ -82,7 +92,9 @@ def load_tokens(source: str, queries: Sequence[Query], store: FeatureStore, devi
     return read_tokens(source, queries, layers)
 
 
-def load_data(sources: Sources, recipe: Recipe, device: torch.device = CPU) -> Data:
+def load_data(
+    sources: Sources, recipe: Recipe, device: torch.device = CPU, known: KnownText | None = None
+) -> Data:
     """Read and check everything, so that no file can stop the run later."""
     protocol = PROTOCOLS[recipe.protocol]
 
@@ -106,8 +118,11 @@ def load_data(sources: Sources, recipe: Recipe, device: torch.device = CPU) -> D
         train = without_lost_windows(train, store)
 
     text: Text
-    source = sources.text or stores_encoder(streams)
-    if source is None or kind_of(source) == "words":
+    known = known or KnownText()
+    source = sources.text or (None if known.vocabulary else stores_encoder(streams) or known.encoder)
+    if known.vocabulary and kind_of(source) == "words":
+        text = _grown(known.vocabulary, train, val, source, recipe.text)
+    elif source is None or kind_of(source) == "words":
         text = Vocabulary.build(train, val, source, recipe.text)
     elif recipe.text.pad:
         raise InputError(f"text.pad needs word vectors, not {source}; give a GloVe file as --text")
@@ -129,6 +144,23 @@ def stores_encoder(streams: Sequence[Source]) -> str | None:
                 )
             return encoder
     return None
+
+
+def _grown(
+    known: Vocabulary, train: list[Query], val: list[Query], glove: str | None, options: TextOptions
+) -> Vocabulary:
+    """The known words as they are, and after them the new ones that can be given a vector."""
+    words, vectors = list(known.words), [known.vectors]
+    if glove is not None:
+        known.extended(train + val, glove)  # refuses vectors of another kind
+    if glove is not None or not known.from_glove:
+        fresh, seen = Vocabulary.build(train, val, glove, options), set(words)
+        rows = [row for row, word in enumerate(fresh.words) if word not in seen]
+        words += [fresh.words[row] for row in rows]
+        vectors.append(fresh.vectors[rows])
+    if options.pad and PADDING not in words:
+        raise InputError("text.pad needs a vector that --init lacks; give its GloVe file as --text")
+    return Vocabulary(words, np.vstack(vectors), known.from_glove, options)
 
 
 def _split(
@@ -166,21 +198,6 @@ def _long_enough(queries: list[Query], seconds: float) -> list[Query]:
     return kept
 
 
-def seed_epoch(seed: int, epoch: int) -> np.random.Generator:
-    """Seed PyTorch and give the data's generator. Each epoch starts afresh, so resuming is exact."""
-    rng = np.random.default_rng([seed, epoch])
-    torch.manual_seed(int(rng.integers(2**63)))
-    return rng
-
-
-def epoch_batches(
-    recipe: Recipe, data: Data, rng: np.random.Generator, device: torch.device
-) -> Iterator[Batch]:
-    for _ in range(recipe.passes):
-        for examples in data.train.draw_pass(recipe.batch_size, rng, sort=recipe.sort_batches):
-            yield data.train.training_batch(examples, device)
-
-
 @dataclasses.dataclass(frozen=True)
 class _Sample:
     """The same first batches of a pass, however often it is gone through."""
@@ -195,9 +212,21 @@ class _Sample:
         return itertools.islice(batches, math.ceil(CALIBRATION_QUERIES / self.size))
 
 
-def build_trainer(recipe: Recipe, data: Data, device: torch.device) -> Trainer:
+def build_model(recipe: Recipe, data: Data, device: torch.device) -> tuple[Model, np.random.Generator]:
+    """With seeded random weights, and the generator to `calibrate` it with."""
     rng, store = seed_epoch(recipe.seed, 0), data.train.store
-    model = recipe.model.build(sum(store.widths), data.text.width, store.grid).to(device)
-    with torch.no_grad():
-        model.calibrate(_Sample(data.train, recipe.batch_size, rng, device))
-    return Trainer(model, recipe, recipe.passes * math.ceil(len(data.train) / recipe.batch_size), device)
+    return recipe.model.build(sum(store.widths), data.text.width, store.grid).to(device), rng
+
+
+@torch.no_grad()
+def calibrate(
+    model: Model, recipe: Recipe, data: Data, rng: np.random.Generator, device: torch.device
+) -> None:
+    model.calibrate(_Sample(data.train, recipe.batch_size, rng, device))
+
+
+def build_trainer(recipe: Recipe, data: Data, device: torch.device) -> Trainer:
+    """Of a new model, for one process."""
+    model, rng = build_model(recipe, data, device)
+    calibrate(model, recipe, data, rng, device)
+    return Trainer(model, recipe, steps_per_epoch(recipe, data.train), device)

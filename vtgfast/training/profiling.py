@@ -20,13 +20,12 @@ from vtgfast.training import devices
 from vtgfast.training.preparation import (
     Data,
     build_trainer,
-    epoch_batches,
     given_sources,
     load_data,
-    seed_epoch,
     synthetic_sources,
 )
 from vtgfast.training.recipe import Recipe, load_recipe
+from vtgfast.training.steps import epoch_steps
 from vtgfast.training.trainer import PHASES, Trainer
 
 SYNTHETIC_BATCHES = 8
@@ -85,7 +84,9 @@ def profile(
         if sources is None:
             # Every token of several layers takes megabytes a video, so those get one batch.
             batches = 1 if recipe.synthetic.layers else SYNTHETIC_BATCHES
-            shape = dataclasses.replace(recipe.synthetic, videos=max(5, batches * recipe.batch_size * 5 // 8))
+            shape = dataclasses.replace(
+                recipe.synthetic, videos=max(5, batches * recipe.batch_size * recipe.accumulate * 5 // 8)
+            )
             sources = synthetic_sources(Path(scratch), dataclasses.replace(recipe, synthetic=shape))
         data = load_data(sources, recipe, device)
         trainer = build_trainer(recipe, data, device)
@@ -115,12 +116,10 @@ def profile(
 
 def _run_steps(trainer: Trainer, data: Data, steps: int) -> None:
     recipe, device = trainer.recipe, trainer.device
-    rng = seed_epoch(recipe.seed, 1)
-    epochs = (epoch_batches(recipe, data, rng, device) for _ in itertools.count())
-    batches = itertools.chain.from_iterable(epochs)
-    for _ in range(steps):
+    epochs = (epoch_steps(recipe, data.train, epoch, device) for epoch in itertools.count(1))
+    for step in itertools.islice(itertools.chain.from_iterable(epochs), steps):
         with named("step"):
-            trainer.step(batches)
+            trainer.step(step.batches, step.shares)
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 

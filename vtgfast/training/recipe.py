@@ -44,6 +44,7 @@ _RELEASED = {
 class Recipe:
     epochs: int = dataclasses.field(default=30, metadata={"min": 1})
     batch_size: int = dataclasses.field(default=32, metadata={"min": 1})
+    accumulate: int = dataclasses.field(default=1, metadata={"min": 1})
     passes: int = dataclasses.field(default=1, metadata={"min": 1})
     sort_batches: bool = True
     min_duration: float = 0.0
@@ -181,7 +182,10 @@ def _read(recipe: PathLike) -> Entries:
     if not table:
         raise InputError(f"{name}: the recipe is empty")
     if (version := table.pop("format", FORMAT)) != FORMAT:
-        raise InputError(f"{name}: the recipe has format {version!r}, but this vtgfast reads format {FORMAT}")
+        advice = "; upgrade vtgfast" if isinstance(version, int) and version > FORMAT else ""
+        raise InputError(
+            f"{name}: the recipe has format {version!r}, but this vtgfast reads format {FORMAT}{advice}"
+        )
     base = table.pop("base", None)
     if base is not None and base not in names:
         raise InputError(f"{name}: base {base!r} is not a built-in recipe; {suggest(str(base), names)}")

@@ -1,29 +1,32 @@
 """A run folder: all that prediction needs, and what training needs to resume."""
 
 import contextlib
+import dataclasses
+import fnmatch
 import functools
 import itertools
 import json
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors
-import safetensors.torch
+import filelock
 import torch
 from torch import Tensor
 
 from vtgfast._version import __version__
 from vtgfast.data.errors import InputError
-from vtgfast.data.files import PathLike, field, read_records, replacing
+from vtgfast.data.files import PARTIAL_FILES, PathLike, field, read_records, replacing
 from vtgfast.data.signature import Signature
 from vtgfast.data.sources import Sources
 from vtgfast.data.text import Text
 from vtgfast.data.tokens import Tokens
 from vtgfast.data.words import Vocabulary
 from vtgfast.training.recipe import Recipe, load_recipe
+from vtgfast.training.tensor_files import FORMAT, DamagedError, load_tensors, require_format, save_tensors
 
-FORMAT = 1
+_LOCK = ".lock"
 
 
 class Run:
@@ -31,12 +34,8 @@ class Run:
         self.folder = Path(folder)
 
     @classmethod
-    def new(cls, folder: PathLike | None, name: str) -> "Run":
-        """Make `folder`, which must be absent or empty; by default the first free runs/NAME-N."""
-        if folder is not None:
-            cls.require_free(folder)
-            Path(folder).mkdir(parents=True, exist_ok=True)
-            return cls(folder)
+    def numbered(cls, name: str) -> "Run":
+        """Make the first free runs/NAME-N."""
         Path("runs").mkdir(exist_ok=True)
         paths = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
         while True:
@@ -44,49 +43,89 @@ class Run:
                 (path := next(paths)).mkdir()
                 return cls(path)
 
-    @staticmethod
-    def require_free(folder: PathLike) -> None:
-        path = Path(folder)
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise InputError(f"{path} exists and is never overwritten; give another --out, or --resume")
+    @property
+    def exists(self) -> bool:
+        return (self.folder / "run.json").is_file()
 
-    def describe(self, recipe: Recipe, text: Text | None, manifest: Mapping[str, Any]) -> None:
-        """Write everything but the weights. run.json comes last, and makes the folder a run."""
-        with replacing(self.folder / "recipe.toml") as path:
-            path.write_text(recipe.to_toml(), encoding="utf-8")
-        if isinstance(text, Vocabulary):
-            notes = {"words": text.words, "from_glove": text.from_glove}
-            self.save("vocabulary", {"vectors": torch.from_numpy(text.vectors)}, notes)
-        with replacing(self.folder / "run.json") as path:
-            content = {"format": FORMAT, "vtgfast": __version__, **manifest}
-            path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    def require_free(self) -> None:
+        """The folder is absent, empty, or holds only what a start that was killed at once leaves."""
+        names = set(os.listdir(self.folder)) if self.folder.is_dir() else set()
+        if _LOCK in names:
+            names -= {_LOCK, "recipe.toml", *fnmatch.filter(names, PARTIAL_FILES)}
+        if names or self.folder.is_file():
+            advice = ", or --resume" if self.exists else ""
+            raise InputError(f"{self.folder} exists and is never overwritten; give another --out{advice}")
 
-    def manifest(self) -> dict[str, Any]:
+    @contextlib.contextmanager
+    def locked(self) -> Iterator["Run"]:
+        """Be the folder's only writer. The system ends the lock with its process, however that dies."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(filelock.FileLock(self.folder / _LOCK, timeout=0))
+            except filelock.Timeout:
+                raise InputError(f"{self.folder}: another process is writing this run") from None
+            except NotImplementedError:
+                raise InputError(f"{self.folder}: its file system has no locks; give another --out") from None
+            for partial in self.folder.glob(PARTIAL_FILES):
+                partial.unlink()
+            yield self
+
+    @contextlib.contextmanager
+    def created(self) -> Iterator["Run"]:
+        """`locked`, for a folder that must be free."""
+        self.require_free()
+        with self.locked():
+            self.require_free()  # a rival may have come and gone
+            yield self
+
+    def describe(self, recipe: Recipe, manifest: Mapping[str, Any], sources: Sources | None = None) -> None:
+        """Write recipe.toml and then run.json, which makes the folder a run."""
+        if sources is not None and sources.synthetic:  # it lies inside, and moves with the folder
+            sources = _repathed(sources, lambda path: Path(path).relative_to(self.folder).as_posix())
+        content = {"format": FORMAT, "vtgfast": __version__, **manifest}
+        content["sources"] = sources and dataclasses.asdict(sources)
+        with replacing(self.folder / "run.json") as manifest_path:
+            manifest_path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+            with replacing(self.folder / "recipe.toml") as recipe_path:
+                recipe_path.write_text(recipe.to_toml(), encoding="utf-8")
+
+    def manifest(self, *, starting: bool = False) -> dict[str, Any]:
+        """With `starting`, also that of a run which has not yet recorded what its data is."""
         path = self.folder / "run.json"
-        if not path.is_file():
+        if not self.exists:
             raise InputError(f"{self.folder}: not a run folder, as it has no run.json")
         manifest = read_records(path)[0][1]
-        _require_format(path, manifest.get("format"))
+        require_format(path, manifest.get("format"))
         if "domains" in manifest:
             if not set(map(str, field(manifest, "domains", list, str(path)))) <= self.recipe.domains.keys():
                 raise InputError(f"{path}: 'domains' must be among those of recipe.toml")
-            return manifest
-        text = field(manifest, "text", dict, str(path))
-        field(text, "kind", str, str(path))
-        field(text, "width", int, str(path))
-        field(manifest, "features", dict, str(path))
+        elif not manifest.get("starting"):
+            text = field(manifest, "text", dict, str(path))
+            field(text, "kind", str, str(path))
+            field(text, "width", int, str(path))
+            field(manifest, "features", dict, str(path))
+        elif not starting:
+            raise InputError(f"{self.folder}: the run has not finished an epoch")
         return manifest
 
     def sources(self, manifest: Mapping[str, Any]) -> Sources | None:
         """Where `manifest` says that the data is."""
         try:
-            return Sources(**manifest["sources"]) if manifest.get("sources") else None
+            sources = Sources(**manifest["sources"]) if manifest.get("sources") else None
+            if sources is not None and sources.synthetic:
+                return _repathed(sources, lambda path: str(self.folder / path))
+            return sources
         except TypeError:
             raise InputError(f"{self.folder}: run.json does not say where the data is") from None
 
     @functools.cached_property
     def recipe(self) -> Recipe:
         return load_recipe(self.folder / "recipe.toml")
+
+    def save_vocabulary(self, vocabulary: Vocabulary) -> None:
+        notes = {"words": vocabulary.words, "from_glove": vocabulary.from_glove}
+        self.save("vocabulary", {"vectors": torch.from_numpy(vocabulary.vectors)}, notes)
 
     def vocabulary(self) -> Vocabulary:
         tensors, notes = self.load("vocabulary")
@@ -109,30 +148,27 @@ class Run:
         """What no command's output may replace."""
         return [path for name in ("run.json", "*.toml", "*.safetensors") for path in self.folder.rglob(name)]
 
+    def path(self, name: str) -> Path:
+        return self.folder / f"{name}.safetensors"
+
     def has(self, name: str) -> bool:
-        return (self.folder / f"{name}.safetensors").is_file()
+        return self.path(name).is_file()
 
     def save(self, name: str, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
-        # Copies, because cuDNN keeps an LSTM's weights in one buffer and safetensors refuses shared memory.
-        copies = {key: value.detach().to("cpu", copy=True).contiguous() for key, value in tensors.items()}
-        metadata = {"vtgfast": json.dumps({"format": FORMAT, **notes})}
-        with replacing(self.folder / f"{name}.safetensors") as path:
-            path.write_bytes(safetensors.torch.save(copies, metadata))
+        save_tensors(self.path(name), tensors, notes)
 
     def load(self, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        path = self.folder / f"{name}.safetensors"
         if not self.has(name):
-            raise InputError(f"{path}: no such file; did the run finish an epoch?")
+            raise InputError(f"{self.path(name)}: no such file; did the run finish an epoch?")
         try:
-            with safetensors.safe_open(path, "pt") as file:
-                notes = json.loads((file.metadata() or {}).get("vtgfast", "{}"))
-                tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118
-        except (safetensors.SafetensorError, ValueError) as error:
-            raise InputError(f"{path}: the file is damaged ({error})") from None
-        _require_format(path, notes.get("format"))
-        return tensors, notes
+            return load_tensors(self.path(name))
+        except DamagedError as error:
+            if name in ("best", "last") and self.has("resume"):
+                raise DamagedError(f"{error}; `vtgfast train --resume` writes it again") from None
+            raise
 
 
-def _require_format(path: Path, version: object) -> None:
-    if version != FORMAT:
-        raise InputError(f"{path}: it has format {version!r}, but this vtgfast reads format {FORMAT}")
+def _repathed(sources: Sources, change: Callable[[str], str]) -> Sources:
+    val, text = (path and change(path) for path in (sources.val, sources.text))
+    features = tuple(map(change, sources.features))
+    return dataclasses.replace(sources, train=change(sources.train), features=features, val=val, text=text)

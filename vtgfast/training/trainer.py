@@ -1,30 +1,38 @@
 """One training step, and the state that steps change."""
 
+import contextlib
 import copy
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from vtgfast.data.batch import Batch
 from vtgfast.models import Model
 from vtgfast.ops.ranges import named
 from vtgfast.training import devices
 from vtgfast.training.recipe import Recipe
+from vtgfast.training.team import ALONE, Team
 
 PHASES = ("load", "forward", "backward", "optimizer", "average")
 
 
 class Trainer:
-    """A model with its optimiser. Nothing in a step waits for the GPU."""
+    """A model with its optimiser. Nothing in a lone process's step waits for the GPU."""
 
-    def __init__(self, model: Model, recipe: Recipe, steps_per_epoch: int, device: torch.device) -> None:
-        self.recipe, self.device, self.steps_per_epoch = recipe, device, steps_per_epoch
+    def __init__(
+        self, model: Model, recipe: Recipe, steps_per_epoch: int, device: torch.device, team: Team = ALONE
+    ) -> None:
+        self.recipe, self.device, self.steps_per_epoch, self.team = recipe, device, steps_per_epoch, team
         self.precision = devices.training_precision(recipe.precision, device)
         self.steps = 0
         # `result` is what is validated and saved: a moving average of the weights, or the model itself.
         self.result = copy.deepcopy(model).to(device) if recipe.average_epochs else model
         self.model = model.to(device)
+        self._parallel = _parallel(self.model) if team.size > 1 else None
         self._weights: list[Tensor] = list(self.model.parameters())
         self._averages: list[Tensor] = list(self.result.parameters())
         optimizer = torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam
@@ -46,17 +54,22 @@ class Trainer:
         share = 0.001 + 0.999 * self.steps / self.recipe.warmup_steps if warming else 1
         return self.recipe.learning_rate * share * (0.1 if dropped else 1)
 
-    def step(self, batches: Iterator[Batch]) -> dict[str, Tensor]:
-        """Train on the next batch. The losses stay on the device."""
+    def step(self, batches: Iterator[Batch], shares: Sequence[float] = (1.0,)) -> dict[str, Tensor]:
+        """Update the weights once, from one more batch for each of `shares`, which sum to 1 over all ranks.
+
+        The losses stay on the device. They too are to be summed over the ranks.
+        """
         if not self.model.training:
             self.model.train()
-        with named("load"):
-            batch = next(batches)
-        with named("forward"), devices.autocast(self.precision, self.device):
-            losses = self.model.losses(batch)
-            total = torch.stack(list(losses.values())).sum()
-        with named("backward"):
-            self.scaler.scale(total).backward()
+        sums: dict[str, Tensor] = {}
+        for number, share in enumerate(shares, 1):
+            with named("load"):
+                batch = next(batches)
+            # The ranks exchange gradients once a step.
+            early = self._parallel if number < len(shares) else None
+            with contextlib.nullcontext() if early is None else early.no_sync():
+                for name, loss in self._backward(batch, share).items():
+                    sums[name] = sums[name] + loss if name in sums else loss
         with named("optimizer"):
             self._update()
         self.steps += 1
@@ -65,6 +78,17 @@ class Trainer:
                 # The horizon grows with the run at first, so that the random start is soon forgotten.
                 horizon = min(self.recipe.average_epochs * self.steps_per_epoch, self.steps / 4)
                 torch._foreach_lerp_(self._averages, self._weights, 1 / max(horizon, 1))
+        return sums
+
+    def _backward(self, batch: Batch, share: float) -> dict[str, Tensor]:
+        with named("forward"), devices.autocast(self.precision, self.device):
+            losses = self.model.losses(batch) if self._parallel is None else self._parallel(batch)
+            if share != 1:
+                losses = {name: share * loss for name, loss in losses.items()}
+            total = torch.stack(list(losses.values())).sum()
+        with named("backward"):
+            # DistributedDataParallel divides by the number of ranks.
+            self.scaler.scale(total if self._parallel is None else total * self.team.size).backward()
         return {name: loss.detach() for name, loss in losses.items()}
 
     def _update(self) -> None:
@@ -90,16 +114,43 @@ class Trainer:
         return state
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        def under(prefix: str) -> dict[str, Tensor]:
-            return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
-
         self.steps = int(state["steps"])
         for prefix, module in self._modules().items():
-            module.load_state_dict(under(prefix))
-        moments = {i: found for i in range(len(self._weights)) if (found := under(f"optimizer.{i}."))}
+            module.load_state_dict(under(prefix, state))
+        moments = {i: found for i in range(len(self._weights)) if (found := under(f"optimizer.{i}.", state))}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
-        if scaler := under("scaler."):
+        if scaler := under("scaler.", state):
             self.scaler.load_state_dict({name: value.item() for name, value in scaler.items()})
 
     def _modules(self) -> dict[str, Model]:
         return {"model.": self.model} | ({} if self.result is self.model else {"average.": self.result})
+
+
+def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
+
+
+def result_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Those of a trainer's `result`, from its `state`."""
+    return under("average.", state) or under("model.", state)
+
+
+class _Losses(torch.nn.Module):
+    """DistributedDataParallel sees only `forward`."""
+
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        return self.model.losses(batch)
+
+
+def _parallel(model: Model) -> DistributedDataParallel:
+    # Each rank keeps its own tallies. Older releases of PyTorch call that switch by the second name.
+    known = inspect.signature(DistributedDataParallel).parameters
+    options: dict[str, Any] = {
+        "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
+    }
+    # With no `device_ids`, a batch's lengths stay on the CPU. Short videos leave pyramid levels unused.
+    return DistributedDataParallel(_Losses(model), find_unused_parameters=True, **options)

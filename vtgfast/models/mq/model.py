@@ -71,6 +71,9 @@ class MQModel(Backbone[MQEncoding]):
         if self.quantizer is not None and self.options.codebook.start == "prior":
             self._start_codes(self.quantizer.codebook, batches)
 
+    def tallies(self) -> list[Tensor]:
+        return [] if self.quantizer is None else [self.quantizer.counts]
+
     def statistics(self) -> dict[str, float]:
         return {} if self.quantizer is None else {"codes_in_use": self.quantizer.take_usage()}
 

@@ -30,6 +30,9 @@ class Shuffling(Model):
     def calibrate(self, batches: Iterable[Batch]) -> None:
         self.backbone.calibrate(batches)
 
+    def tallies(self) -> list[Tensor]:
+        return self.backbone.tallies()
+
     def statistics(self) -> dict[str, float]:
         return self.backbone.statistics()
 

@@ -1,0 +1,51 @@
+"""Whether two processes, at one time or one after the other, have the same data.
+
+Run folders store these values, so a change to how one is computed needs a new format version.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from vtgfast.data.text import kind_of
+from vtgfast.data.words import Vocabulary
+from vtgfast.training.preparation import Data
+
+
+def fingerprint(data: Data) -> dict[str, Any]:
+    store, datasets = data.train.store, (data.train, data.val)
+    if isinstance(data.text, Vocabulary):
+        text = data.text.vectors.tobytes()
+    elif kind_of(data.text_source) == "features":
+        text = data.train.sentences[0].tobytes()
+    else:  # an encoder's last bits depend on the device
+        text = f"{Path(str(data.text_source)).name} {data.text.width}".encode(errors="replace")
+    labels = [
+        [(q.vid, q.text, q.windows, q.ratings and q.ratings.fields()) for q in one.queries]
+        for one in datasets
+    ]
+    shapes = [[one.lengths.tolist() for one in datasets], f"{store.fps:.6g}", store.widths, store.grid]
+    return {
+        "queries": _digest(json.dumps(labels).encode()),
+        "text": _digest(text),
+        "frames": _digest(json.dumps(shapes).encode()),
+        "values": [total for one in store.signatures for total in (one.squares, one.magnitude)],
+    }
+
+
+def difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
+    """What differs, in the plural."""
+    parts = {"queries": "queries", "frames": "features' sizes or rate", "text": "words' vectors"}
+    for key, name in parts.items():
+        if ours[key] != theirs.get(key):
+            return name
+    # Sums, whose last bits depend on the CPU.
+    pairs = zip(ours["values"], theirs.get("values", ()), strict=False)
+    return None if all(math.isclose(*pair, rel_tol=1e-9) for pair in pairs) else "features' values"
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

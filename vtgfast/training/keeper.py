@@ -1,0 +1,203 @@
+"""All that training reads from its run folder and writes to it. Of several ranks, only the leader does."""
+
+import contextlib
+import dataclasses
+import functools
+import logging
+import shlex
+import shutil
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vtgfast._version import __version__
+from vtgfast.data.errors import InputError
+from vtgfast.data.queries import write_queries
+from vtgfast.data.sources import Sources
+from vtgfast.data.text import kind_of
+from vtgfast.data.words import Vocabulary
+from vtgfast.ops import backends
+from vtgfast.training.board import Board
+from vtgfast.training.checkpoint import Checkpoint, Epoch, best_epoch, recipe_keys
+from vtgfast.training.environment import instruction_set
+from vtgfast.training.epoch import Losses
+from vtgfast.training.feature_kind import FeatureKind
+from vtgfast.training.fingerprint import difference, fingerprint
+from vtgfast.training.job import Job, require_same_recipe
+from vtgfast.training.matcher import save_matcher
+from vtgfast.training.preparation import Data, synthetic_sources
+from vtgfast.training.run import Run
+from vtgfast.training.tensor_files import on_cpu
+from vtgfast.training.trainer import Trainer
+
+log = logging.getLogger(__name__)
+
+SAVE_SECONDS = 10.0  # quicker epochs are saved only if they are the best or the last
+
+
+class Keeper:
+    """A new folder is made when it is first needed, so that bad data leaves none behind.
+
+    Whatever must be closed goes on `held`. With a `parent`, the folder is that of one domain inside its run.
+    """
+
+    def __init__(self, job: Job, held: contextlib.ExitStack, parent: "Keeper | None" = None) -> None:
+        self.job, self._held, self._parent = job, held, parent
+        self.domains: list[str] = []
+        self._saved_at, self._saved_epochs = time.monotonic(), 0
+        self._best: dict[str, Tensor] = {}
+        self._board: Board | None = None
+
+    def of_domain(self, job: Job) -> "Keeper":
+        folder = self.run.folder / job.recipe.domain if self.job.resumes else None
+        resumes = folder is not None and Run(folder).exists
+        if folder is not None and resumes:
+            self._held.enter_context(Run(folder).locked())
+        self.domains.append(job.recipe.domain)
+        return Keeper(dataclasses.replace(job, out=folder, resumes=resumes), self._held, self)
+
+    @functools.cached_property
+    def run(self) -> Run:
+        job = self.job
+        if self._parent is not None:
+            run = Run(self._parent.run.folder / job.recipe.domain)
+        else:
+            run = Run.numbered(job.name) if job.out is None else Run(job.out)
+        if not job.resumes:
+            self._held.enter_context(run.created())
+            self._describe(
+                run, {"domains": self.domains} if self.domains else {"starting": True}, job.sources
+            )
+        return run
+
+    @functools.cached_property
+    def described(self) -> dict[str, Any] | None:
+        """The manifest of a run that resumes, if it got as far as recording its data."""
+        manifest = self.run.manifest(starting=True) if self.job.resumes else None
+        return None if manifest is None or manifest.get("starting") else manifest
+
+    def synthetic_sources(self) -> Sources:
+        if self.described and (sources := self.run.sources(self.described)):
+            return sources
+        folder = self.run.folder / "synthetic"
+        shutil.rmtree(folder, ignore_errors=True)  # what a stopped start wrote of it
+        return synthetic_sources(folder, self.job.recipe)
+
+    def checkpoint(self, data: Data) -> Checkpoint | None:
+        """Where to go on from. Nothing is written before these checks have passed."""
+        if not self.described:
+            return None
+        run, recipe = self.run, self.job.recipe
+        found = Checkpoint.load(run)
+        if found is not None:
+            require_same_recipe(run, found.recipe, recipe)  # recipe.toml may have been edited
+            if recipe.epochs < (done := len(found.history)):
+                raise InputError(f"{run.folder}: {done} epochs are done, so epochs cannot be {recipe.epochs}")
+        if what := difference(fingerprint(data), self.described.get("fingerprint", {})):
+            raise InputError(f"{run.folder}: the {what} differ from those the run began with")
+        return found
+
+    def describe_domains(self) -> None:
+        self._describe(self.run, {"domains": self.domains}, self.job.sources)
+
+    def begin(self, sources: Sources, data: Data, trainer: Trainer, found: Checkpoint | None) -> None:
+        """Write all but the weights, or mend what a stop left half done."""
+        run = self.run
+        with self._explaining():
+            if not self.described:
+                self._record_data(sources, data)
+            self._describe(run, _manifest(data, trainer), sources)
+            if found is not None:
+                self._best, self._saved_epochs = found.best, len(found.history)
+                found.publish(run)
+            if self._saved_epochs < self.job.recipe.epochs:
+                (run.folder / "summary.json").unlink(missing_ok=True)
+                if self.job.tensorboard:
+                    self._board = Board(run.folder / "tensorboard", trainer.steps)
+                    self._held.callback(self._board.close)
+        if found is not None:
+            log.info("%s: resuming after epoch %d", run.folder, len(found.history))
+            _report_changes(found.setup, _setup(trainer))
+        self._saved_at = time.monotonic()
+
+    def after_epoch(self, trainer: Trainer, history: list[Epoch], losses: Losses) -> None:
+        recipe = self.job.recipe
+        is_best = best_epoch(history, recipe.metric) is history[-1]
+        if is_best:
+            self._best = on_cpu(trainer.result.state_dict())
+        with self._explaining():
+            if self._board is not None:
+                self._board.add(history[-1], losses)
+            if is_best or len(history) == recipe.epochs or time.monotonic() - self._saved_at > SAVE_SECONDS:
+                earlier_best = {} if is_best else self._best
+                parts = history, recipe_keys(recipe), _setup(trainer)
+                Checkpoint(trainer.state(), earlier_best, *parts).save(self.run)
+                self._saved_at, self._saved_epochs = time.monotonic(), len(history)
+
+    def how_to_resume(self) -> str:
+        folder = (self._parent or self).run.folder
+        return f"epochs saved: {self._saved_epochs}; to go on, give --out {shlex.quote(str(folder))} --resume"
+
+    def _describe(self, run: Run, manifest: dict[str, Any], sources: Sources | None) -> None:
+        job = self.job
+        run.describe(job.recipe, manifest | {"init": job.init, "tensorboard": job.tensorboard}, sources)
+
+    def _record_data(self, sources: Sources, data: Data) -> None:
+        run = self.run
+        if sources.val is None:
+            write_queries(run.folder / "train.jsonl", data.train.queries)
+            write_queries(run.folder / "val.jsonl", data.val.queries)
+            log.info("no --val: a tenth of the videos is held out, as %s", run.folder / "val.jsonl")
+        if isinstance(data.text, Vocabulary):
+            run.save_vocabulary(data.text)
+        run.save_signatures(data.train.store.signatures, data.text)
+        # No score of the run uses the matcher, so it may learn from the videos that the run itself held out.
+        save_matcher(run, data.train, *([data.val] if sources.val is None else []))
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            reason = f"{error.strerror or error}; what was saved is whole, and --resume goes on from it"
+            raise OSError(error.errno, reason, error.filename or str(self.run.folder)) from None
+
+
+def _manifest(data: Data, trainer: Trainer) -> dict[str, Any]:
+    kind = kind_of(data.text_source)
+    return {
+        "features": dataclasses.asdict(FeatureKind.of(data.train.store)),
+        "text": {
+            "kind": kind,
+            "width": data.text.width,
+            "encoder": data.text_source if kind == "encoder" else None,
+        },
+        "fingerprint": fingerprint(data),
+        "parameters": sum(weight.numel() for weight in trainer.model.parameters()),
+        "device": str(trainer.device),
+        "processes": trainer.team.size,
+        "precision": trainer.precision,
+        "backends": backends.describe(trainer.device),
+    }
+
+
+def _setup(trainer: Trainer) -> dict[str, Any]:
+    return {
+        "device": trainer.device.type,
+        "processes": trainer.team.size,
+        "threads": torch.get_num_threads(),
+        "instruction set": instruction_set(),
+        "back ends": " ".join(sorted(set(backends.describe(trainer.device).values()))),
+        "torch": str(torch.__version__),
+        "vtgfast": __version__,
+    }
+
+
+def _report_changes(then: dict[str, Any], now: dict[str, Any]) -> None:
+    if changes := [
+        f"{key} {value}, now {now.get(key)}" for key, value in then.items() if now.get(key) != value
+    ]:
+        log.warning("the weights will not be an unbroken run's, bit for bit; it had %s", "; ".join(changes))
