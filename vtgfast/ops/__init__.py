@@ -1,1 +1,7 @@
-"""Each op's checks, registration, autograd and choice of back end."""
+"""Each op's checks, registration, autograd and choice of back end. Internal: `vtgfast` exports the ops."""
+
+from vtgfast.ops import forking
+
+__all__: list[str] = []
+
+forking.end_threads_before_forks()

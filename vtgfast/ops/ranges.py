@@ -3,26 +3,26 @@
 import contextlib
 import functools
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from vtgfast.ops.overrides import Override
+
 # Not thread-local: a GPU's backward pass runs on autograd's own thread.
 on = os.environ.get("VTGFAST_NVTX", "0") not in ("", "0")
+_switched = Override(sys.modules[__name__], "on")
 _NOTHING = contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def use_ranges(enabled: bool = True) -> Iterator[None]:
     """Mark every op, forward and backward, and every phase of a training step, for a profiler."""
-    global on
-    previous, on = on, enabled
-    try:
+    with _switched(enabled):
         yield
-    finally:
-        on = previous
 
 
 def named(name: str) -> contextlib.AbstractContextManager[None]:

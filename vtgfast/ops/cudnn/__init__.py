@@ -1,1 +1,3 @@
 """Ops that run through cuDNN."""
+
+__all__: list[str] = []

@@ -1,12 +1,16 @@
 """One padded LSTM layer as cuDNN wants it: weights in one buffer, no TF32, opaque to torch.compile."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+
+from vtgfast.ops.overrides import Override
+
+_precision = Override(torch.backends.cudnn.rnn, "fp32_precision")
 
 
 def padded_lstm(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -45,14 +49,8 @@ def _run(x: Tensor, flat: Tensor, hidden: int) -> tuple[Tensor, Tensor]:
     return output.unflatten(0, (frames, batch)), c_n
 
 
-@contextlib.contextmanager
-def _without_tf32() -> Iterator[None]:
-    switch: Any = torch.backends.cudnn.rnn
-    previous, switch.fp32_precision = switch.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        switch.fp32_precision = previous
+def _without_tf32() -> contextlib.AbstractContextManager[None]:
+    return _precision("ieee")
 
 
 # A compiler would unroll torch.lstm step by step, and cannot size cuDNN's saved state. So it sees these two
