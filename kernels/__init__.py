@@ -1,1 +1,3 @@
-"""Triton kernels, one file an op. Installed as `vtgfast.kernels`."""
+"""Triton kernels, one file an op. Installed as `vtgfast.kernels`, and internal."""
+
+__all__: list[str] = []

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from . import blocks
 from .blocks import Block, Pointer, Pointers
-from .launch import Kernel, cdiv, floats, padded_width, split, zeroed
+from .launch import Kernel, cdiv, floats, padded_width, require_below, split, zeroed
 from .tiles import gpu, tile
 
 _EPSILON = tl.constexpr(1e-5)
@@ -391,6 +391,8 @@ def forward(inputs: Any, outputs: list[Tensor], saved: list[Tensor], depths: lis
     x, lengths, *parameters = inputs
     weights, vectors, pairs, *kept = saved
     (B, T, D), P = x.shape, outputs[0].shape[1]
+    require_below("x", B * T, "frames in all")
+    require_below("x", T * (len(depths) + 1), "frames in a sample and its levels")
     width = min(padded_width(D), 256)
     conv_pyramid_pack(
         sum(depths) * cdiv(D * D, _PACKED) + cdiv(B * T, _ROWS) * cdiv(D, width),

@@ -36,6 +36,12 @@ class Kernel:
         self.jit[(programs,)](*arguments, **constants, enable_fp_fusion=True)
 
 
+def require_below(name: str, count: int, things: str, bits: int = 31) -> None:
+    """For what a kernel counts in 32 bits."""
+    if count >> bits:
+        raise ValueError(f"{name} has {count} {things}; the triton back end takes fewer than 2^{bits}")
+
+
 def cdiv(size: int, step: int) -> int:
     return (size + step - 1) // step
 

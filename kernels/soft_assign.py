@@ -18,7 +18,7 @@ from torch import Tensor
 from . import blocks
 from .blocks import Block, Pointer
 from .codes import allocate_codes, padded, products, project, project_backward, whole
-from .launch import Kernel, cdiv, floats, padded_width, split
+from .launch import Kernel, cdiv, floats, padded_width, require_below, split
 from .tiles import Tile, gpu, tile
 
 _WIDEST = 256  # channels of output a program; wider outputs are shared among programs
@@ -243,6 +243,7 @@ def forward(inputs: Any, outputs: list[Tensor], saved: list[Tensor], temperature
     z, codebook, weight, bias, mask = inputs
     codes, norms, *kept = saved
     M, K, D = z.shape[0] * z.shape[1], codebook.shape[0], z.shape[2]
+    require_below("z", padded(M), "frames in all, with padding")
     project(codebook, weight, bias, codes, norms)
     t, width = _tile("soft_assign_mix", z)
     soft_assign_mix(

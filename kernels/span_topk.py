@@ -15,7 +15,7 @@ from . import blocks
 from .blocks import Block, Pointer, Pointers
 from .launch import Kernel, cdiv
 from .ranks import ABSENT, HIGHEST, first_best, rank
-from .span_argmax import allocate_spans, load_scores, pair_score, store_span, window
+from .spans import allocate_spans, load_scores, pair_score, store_span, window
 
 _STARTS, _ENDS = 32, 128
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from . import blocks
 from .blocks import Block, Pointer, Pointers
-from .launch import INTERPRETED, Kernel, cdiv, floats, padded_width, split, zeroed
+from .launch import INTERPRETED, Kernel, cdiv, floats, padded_width, require_below, split, zeroed
 from .tiles import gpu, tile
 
 _NARROWED = tl.constexpr(4096)  # float32 sums that a program rounds to their gradient's dtype
@@ -444,6 +444,8 @@ def forward(inputs: Any, outputs: list[Tensor], saved: list[Tensor]) -> None:
     frames, words, w_v, w_q, b, p, w_g, b_g, *masks = inputs
     keys, queries, gates, scores = saved
     (B, T, D), (_, N, DQ) = frames.shape, words.shape
+    require_below("frames", B * T, "frames in all")
+    require_below("words", B * N, "words in all")
 
     t = tile("word_gate_project", frames)
     word_tiles = cdiv(B * N, t.m) * cdiv(D, t.n)

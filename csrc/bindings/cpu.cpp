@@ -1,6 +1,7 @@
 // Each function checks every tensor against the sizes it will index with, then runs without the GIL.
 #include "bindings/cpu.h"
 
+#include <new>
 #include <numeric>
 #include <string>
 #include <vector>
@@ -70,8 +71,13 @@ void run(int threads, const Call& call) {
   if (threads < 1) throw py::value_error("threads must be at least 1");
   // The GIL keeps the environment still while VTGFAST_ISA is read.
   const cpu::Kernels& kernels = *cpu::instruction_set().kernels;
-  const py::gil_scoped_release released;
-  call(kernels);
+  try {
+    const py::gil_scoped_release released;
+    call(kernels);
+  } catch (const std::bad_alloc&) {
+    PyErr_SetString(PyExc_MemoryError, "the cpu back end has too little memory to work on inputs this large");
+    throw py::error_already_set();
+  }
 }
 
 cpu::WordGate unpack_word_gate(const py::tuple& inputs, const py::tuple& saved, bool training) {
@@ -131,7 +137,7 @@ void word_gate_backward(const py::tuple& inputs, const py::tuple& saved, const p
 }
 
 cpu::BiLstm unpack_bilstm(const py::tuple& inputs, const py::tuple& saved, bool training) {
-  if (inputs.size() != 10) require_count("inputs", inputs, 11);  // `source` may be left out
+  require_count("inputs", inputs, 11);
   require_count("saved", saved, training ? 4 : 0);
   const Tensor x = floats("x", inputs[0], {kAny, kAny, kAny}), w_hh = floats("w_hh", inputs[3], {kAny, kAny});
   require_elements("x", x);
@@ -140,7 +146,7 @@ cpu::BiLstm unpack_bilstm(const py::tuple& inputs, const py::tuple& saved, bool 
   op.batch = x.size(0), op.frame_count = x.size(1), op.width = x.size(2), op.hidden = w_hh.size(1);
   op.x = x.data<float>();
   op.x_rows = op.batch * op.frame_count;
-  if (inputs.size() == 11 && !inputs[10].is_none()) {
+  if (!inputs[10].is_none()) {
     const Tensor source("source", inputs[10], Device::kCpu, Dtype::kInt64, {kAny, kAny});
     require_elements("source", source);
     op.batch = source.size(0), op.frame_count = source.size(1), op.source = source.data<int64_t>();

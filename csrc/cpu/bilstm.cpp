@@ -83,7 +83,7 @@ class Schedule {
 class SharedRows {
  public:
   SharedRows(const BiLstm& op, const Schedule& schedule)
-      : op_(op), places_(op.batch * op.frame_count), stride_(round_up(8 * op.hidden, 16) | 16) {
+      : op_(op), places_(op.batch * op.frame_count), stride_(odd_stride(8 * op.hidden)) {
     std::vector<int64_t> place_of(op.x_rows, -1);
     for (int64_t sample = 0; sample < op.batch; ++sample) {
       const int64_t first = sample * op.frame_count;
@@ -338,9 +338,8 @@ void bilstm_backward(const BiLstm& op, const BiLstmResults<const float>& upstrea
   std::optional<SharedRows> shared;
   if (op.source) shared.emplace(op, schedule).clear();
 
-  // Each row has the gradient of its gates, then the h before it. One more cache line keeps the rows of a
-  // tile from falling into the same sets of the cache.
-  const int64_t stride = round_up(gate_count + hidden, 16) | 16;
+  // Each row has the gradient of its gates, then the h before it.
+  const int64_t stride = odd_stride(gate_count + hidden);
   const Scratch memory(2 * schedule.chunk_rows * stride);
   for (auto chunk = schedule.chunks.rbegin(); chunk != schedule.chunks.rend(); ++chunk) {
     const Range steps = *chunk;

@@ -18,6 +18,9 @@ constexpr int kPanelWidth = kTileVectors * kLanes;
 // What packing a matrix costs, in rows multiplied by it.
 constexpr int64_t kPackingInRows = 3 * kLanes;
 
+// A stride of an odd number of cache lines, or a tile's rows would compete for the same places in the cache.
+constexpr int64_t odd_stride(int64_t width) { return round_up(width, kLineFloats) | kLineFloats; }
+
 // Rows of floats, evenly spaced or picked by an index. Picking is how padding is skipped with no copy.
 template <typename Float>
 struct RowsOf {

@@ -24,9 +24,6 @@ std::vector<int64_t> real_tokens(const NormedLinear& op, float* padded, int64_t 
   return tokens;
 }
 
-// An odd number of cache lines, or a tile's rows would compete for the same places in the cache.
-int64_t stride_of(int64_t width) { return round_up(width, kLineFloats) | kLineFloats; }
-
 // Equal blocks, of about the depth at which a panel fills half of L1.
 int64_t block_depth(int64_t depth) { return divide_up(depth, divide_up(depth, 320)); }
 
@@ -104,7 +101,7 @@ void write_grad_x(const NormedLinear& op, int64_t token, const float* unit, floa
 }  // namespace
 
 void normed_linear_forward(const NormedLinear& op, float* output, int threads) {
-  const int64_t stride = stride_of(op.width);
+  const int64_t stride = odd_stride(op.width);
   prefer_huge_pages(output, op.batch * op.frame_count * op.tokens * op.out_width);
   const std::vector<int64_t> tokens = real_tokens(op, output, op.out_width);
   const DeepPanels weight(transposed({op.weight, op.width}), op.width, op.out_width, block_depth(op.width),
@@ -124,7 +121,7 @@ void normed_linear_forward(const NormedLinear& op, float* output, int threads) {
 
 void normed_linear_backward(const NormedLinear& op, const float* upstream, const NormedLinearGradients& grads,
                             int threads) {
-  const int64_t width = op.width, out_width = op.out_width, stride = stride_of(width);
+  const int64_t width = op.width, out_width = op.out_width, stride = odd_stride(width);
   if (grads.x) prefer_huge_pages(grads.x, op.batch * op.frame_count * op.tokens * op.x_width);
   const std::vector<int64_t> tokens = real_tokens(op, grads.x, op.x_width);
   const int64_t count = tokens.size();
@@ -134,7 +131,7 @@ void normed_linear_backward(const NormedLinear& op, const float* upstream, const
 
   // Each task keeps its own sums: the norm's weight and bias, the bias, then the weight's rows.
   const int64_t tasks = std::clamp<int64_t>(count / Chunks::kMostRows, 1, threads);
-  const int64_t at_bias = 2 * stride, at_weight = at_bias + stride_of(out_width);
+  const int64_t at_bias = 2 * stride, at_weight = at_bias + odd_stride(out_width);
   const int64_t floats = at_weight + (grads.weight ? out_width * stride : 0);
   const Scratch per_task(tasks * floats);
   const Rows sums{per_task.data(), floats};

@@ -6,13 +6,31 @@
 #include <sys/mman.h>
 #endif
 
+#if defined(__SANITIZE_ADDRESS__)
+#define VTGFAST_ADDRESS_SANITIZER
+#elif defined(__has_feature)
+#if __has_feature(address_sanitizer)
+#define VTGFAST_ADDRESS_SANITIZER
+#endif
+#endif
+
 namespace vtgfast::cpu {
 namespace {
 
 constexpr std::align_val_t kAlignment{64};
-constexpr size_t kMostBytesKept = size_t{32} << 20;
-// Blocks hold a power of two of bytes. Pages that are never touched take no memory.
-constexpr int kSmallestClass = 12, kClasses = 63;
+// Blocks that may be kept hold a power of two of bytes. Pages that are never touched take no memory.
+constexpr int kSmallestClass = 12, kLargestClass = 25;
+constexpr size_t kMostBytesKept = size_t{1} << kLargestClass;
+constexpr int kNotKept = 0;  // a block of the very size asked for
+
+int size_class_of([[maybe_unused]] size_t bytes) {
+#ifndef VTGFAST_ADDRESS_SANITIZER  // from which a larger block, or one used again, would hide a stray access
+  for (int size_class = kSmallestClass; size_class <= kLargestClass; ++size_class) {
+    if (bytes <= size_t{1} << size_class) return size_class;
+  }
+#endif
+  return kNotKept;
+}
 
 class Store {
  public:
@@ -45,7 +63,7 @@ class Store {
   struct Block {
     Block* next;
   };
-  Block* free_[kClasses] = {};
+  Block* free_[kLargestClass + 1] = {};
   size_t bytes_ = 0;
 };
 
@@ -53,14 +71,17 @@ thread_local Store store;
 
 }  // namespace
 
-Scratch::Scratch(int64_t count) : size_class_(kSmallestClass) {
-  while (int64_t{1} << size_class_ >> 2 < count) {
-    if (++size_class_ == kClasses) throw std::bad_alloc();
-  }
-  data_ = static_cast<float*>(store.take(size_class_));
+Scratch::Scratch(int64_t count) {
+  if (count >> 60) throw std::bad_alloc();
+  const size_t bytes = count * sizeof(float);
+  size_class_ = size_class_of(bytes);
+  void* memory = size_class_ == kNotKept ? ::operator new(bytes, kAlignment) : store.take(size_class_);
+  data_ = static_cast<float*>(memory);
 }
 
-Scratch::~Scratch() { store.give_back(data_, size_class_); }
+Scratch::~Scratch() {
+  size_class_ == kNotKept ? ::operator delete(data_, kAlignment) : store.give_back(data_, size_class_);
+}
 
 void prefer_huge_pages([[maybe_unused]] float* data, [[maybe_unused]] int64_t count) {
 #ifdef MADV_HUGEPAGE

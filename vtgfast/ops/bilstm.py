@@ -60,15 +60,13 @@ def _check_source(source: object, x: Tensor) -> Tensor:
         raise ValueError("source names frames, but x has none")
     if not checked.is_cpu or type(checked) is not Tensor or torch.compiler.is_compiling():
         return checked.long().clamp(0, rows - 1)  # looking would stall the device
-    for row in torch.stack(checked.aminmax()).tolist():
-        if not 0 <= row < rows:
-            raise ValueError(f"source must lie between 0 and {rows - 1}, but one is {row}")
+    checks.within("source", checked, rows - 1)
     return checked.long()
 
 
-def _reference(x: Tensor, lengths: Tensor | None, *rest: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    source = rest[WEIGHTS_PER_LAYER] if len(rest) > WEIGHTS_PER_LAYER else None
-    return reference_bilstm(x, rest[:WEIGHTS_PER_LAYER], lengths=lengths, source=source)
+def _reference(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+    x, lengths, *weights, source = inputs
+    return reference_bilstm(x, weights, lengths=lengths, source=source)
 
 
 _LAYER = FusedOp("bilstm", _reference)
@@ -99,8 +97,8 @@ def _bilstm(
         if layer:
             x = F.dropout(x, dropout, training)
         own = weights[layer * WEIGHTS_PER_LAYER : (layer + 1) * WEIGHTS_PER_LAYER]
-        inputs = [x, lengths, *(w if w.dtype == x.dtype else w.to(x.dtype) for w in own)]
-        x, h, c = _LAYER(backend, inputs if layer or source is None else [*inputs, source])
+        own = [w if w.dtype == x.dtype else w.to(x.dtype) for w in own]
+        x, h, c = _LAYER(backend, [x, lengths, *own, None if layer else source])
         last_h.append(h)
         last_c.append(c)
     return (x, h, c) if num_layers == 1 else (x, torch.cat(last_h), torch.cat(last_c))

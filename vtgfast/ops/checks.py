@@ -6,9 +6,13 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_exporting
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+# The kernels number frames, words, channels, codes and windows in 32 bits. Offsets have 64.
+_TOO_LONG = 2**30
 
 Shape = tuple[int | str, ...]  # a letter stands for any size
 
@@ -25,6 +29,9 @@ def tensor(name: str, value: object, shape: Shape, like: Tensor | None = None) -
         fits = fits and (isinstance(expected, str) or size == expected)
     if not fits:
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(actual)}")
+    # An export refuses any bound on a length that its caller left open.
+    if not is_exporting() and value.numel() >= _TOO_LONG and max(actual) >= _TOO_LONG:
+        raise ValueError(f"{name} has shape {list(actual)}, but every axis must be shorter than 2^30")
     if like is not None and value.device != like.device:
         raise ValueError(f"{name} is on {value.device}, but the other inputs are on {like.device}")
     return value
@@ -73,8 +80,14 @@ def lengths(name: str, value: object, like: Tensor) -> Tensor | None:
     if checked.dtype not in _INTEGERS:
         raise TypeError(f"{name} must hold integers, not {checked.dtype}")
     if on_cpu and type(checked) is Tensor and not torch.compiler.is_compiling():
-        _within(name, checked.tolist(), like.shape[1])
+        within(name, checked, like.shape[1])
     return checked.long()
+
+
+def within(name: str, values: Tensor, highest: int) -> None:
+    """Integers on the CPU, from 0 to `highest`."""
+    few = values.ndim == 1 and values.numel() <= 256
+    _within(name, (values if few else torch.stack(values.aminmax())).tolist(), highest)
 
 
 def count(name: str, value: object) -> int:
@@ -86,10 +99,22 @@ def count(name: str, value: object) -> int:
     return number
 
 
+def axis_length(name: str, value: object) -> int:
+    if (number := count(name, value)) >= _TOO_LONG:
+        raise ValueError(f"{name} must be less than 2^30, not {number}")
+    return number
+
+
 def at_least_one(name: str, value: object) -> int:
     if (number := count(name, value)) == 0:
         raise ValueError(f"{name} must be at least 1")
     return number
+
+
+def flag(name: str, value: object) -> bool:
+    if isinstance(value, Tensor) or value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
 
 
 def fraction(name: str, value: object) -> float:
@@ -110,10 +135,10 @@ def autocasting(device_type: str) -> bool:
     return device_type != "meta" and torch.is_autocast_enabled(device_type)
 
 
-def _within(name: str, values: Sequence[int], frames: int) -> None:
-    for length in values:
-        if not 0 <= length <= frames:
-            raise ValueError(f"{name} must lie between 0 and {frames}, but one is {length}")
+def _within(name: str, values: Sequence[int], highest: int) -> None:
+    for value in values:
+        if not 0 <= value <= highest:
+            raise ValueError(f"{name} must lie between 0 and {highest}, but one is {value}")
 
 
 def _real(name: str, value: object) -> float:

@@ -46,8 +46,7 @@ def normed_linear(
     bias = checks.optional_features("bias", bias, (weight.shape[0],), weight)
     if (dropout := checks.fraction("dropout", dropout)) == 1:
         raise ValueError("dropout must be below 1")
-    if not isinstance(relu, bool):
-        raise TypeError(f"relu must be True or False, not {relu!r}")
+    relu = checks.flag("relu", relu)
     shape = (*x.shape[:3], (width + 7) // 8)
     if keep is not None and checks.tensor("keep", keep, shape, x).dtype != torch.uint8:
         raise TypeError(f"keep must be uint8, not {keep.dtype}")

@@ -33,9 +33,7 @@ def check_spans(
     end = checks.floats("end", end, tuple(start.shape), start)
     if max_length is not None:
         max_length = checks.count("max_length", max_length)
-    if strict not in (True, False):
-        raise TypeError(f"strict must be True or False, not {strict!r}")
-    return start, end, checks.mask("mask", mask, start), max_length, bool(strict)
+    return start, end, checks.mask("mask", mask, start), max_length, checks.flag("strict", strict)
 
 
 def _reference(

@@ -2,29 +2,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from vtgfast.reference.common import real_positions, widen
 from vtgfast.reference.results import Spans
-
-
-def pair_scores(start: Tensor, end: Tensor) -> Tensor:
-    """`start + end`, in which opposite infinities give -inf."""
-    total = start + end
-    return total.masked_fill(total.isnan(), -torch.inf)
-
-
-def has_nan(start: Tensor, end: Tensor, real: Tensor) -> Tensor:
-    return ((start.isnan() | end.isnan()) & real).any(1)
-
-
-def spans_or_missing(first: Tensor, last: Tensor, score: Tensor, found: Tensor, broken: Tensor) -> Spans:
-    """Where no pair was found: -1, -1, -inf. Where a real frame holds NaN: -1, -1, NaN."""
-    keep = found & ~broken
-    score = score.masked_fill(~found, -torch.inf).masked_fill(broken, torch.nan)
-    return Spans(torch.where(keep, first, -1), torch.where(keep, last, -1), score)
-
-
-def first_true(flags: Tensor) -> Tensor:
-    return flags.byte().argmax(1, keepdim=True)
+from vtgfast.reference.spans import first_true, has_nan, pair_scores, spans_or_missing, with_spare_frame
 
 
 def _max_ahead(values: Tensor, shortest: int, longest: int | None) -> Tensor:
@@ -47,9 +26,7 @@ def span_argmax(
     strict: bool = True,
 ) -> Spans:
     """The pair of real frames with the largest `start[s] + end[e]`; ties go to the smallest s, then e."""
-    # One more frame, of padding, so that no reduction is empty.
-    real = F.pad(real_positions(start, mask), (0, 1))
-    start, end = F.pad(widen(start.detach()), (0, 1)), F.pad(widen(end.detach()), (0, 1))
+    start, end, real = with_spare_frame(start, end, mask)
     shortest = int(strict)
 
     # Rounding keeps order, so each start's best sum is the one with its largest end.

@@ -1,10 +1,8 @@
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from vtgfast.reference.common import real_positions, widen
 from vtgfast.reference.results import Spans
-from vtgfast.reference.span_argmax import first_true, has_nan, pair_scores, spans_or_missing
+from vtgfast.reference.spans import first_true, has_nan, pair_scores, spans_or_missing, with_spare_frame
 
 
 def span_topk(
@@ -18,9 +16,7 @@ def span_topk(
     nms_iou: float | None = None,
 ) -> Spans:
     """Take the best remaining pair k times, each time dropping the pairs that overlap it too much."""
-    # One more frame, of padding, so that no reduction is empty.
-    real = F.pad(real_positions(start, mask), (0, 1))
-    start, end = F.pad(widen(start.detach()), (0, 1)), F.pad(widen(end.detach()), (0, 1))
+    start, end, real = with_spare_frame(start, end, mask)
     frames = start.shape[1]
     pair = torch.arange(frames * frames, device=start.device)
     s, e = pair // frames, pair % frames

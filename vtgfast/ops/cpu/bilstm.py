@@ -1,18 +1,17 @@
-"""One layer. The inputs are x, lengths, w_ih, w_hh, b_ih, b_hh for each direction, and perhaps source."""
+"""One layer. The inputs are x, lengths, w_ih, w_hh, b_ih, b_hh for each direction, and source."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vtgfast.ops import native
-from vtgfast.ops.cpu.handover import capsules, deliver, gradient_buffers, narrowed, staging
+from vtgfast.ops.cpu.handover import call, deliver, gradient_buffers, narrowed, staging
 from vtgfast.ops.fused import Tensors
 
 
 def allocate(inputs: Any, training: bool) -> tuple[list[Tensor], list[Tensor]]:
     x, hidden = inputs[0], inputs[3].shape[1]
-    batch, frame_count = (inputs[10] if len(inputs) > 10 else x).shape[:2]
+    batch, frame_count = (x if inputs[10] is None else inputs[10]).shape[:2]
     state = (2, batch, hidden)
     outputs = [x.new_empty((batch, frame_count, 2 * hidden)), x.new_empty(state), x.new_empty(state)]
     # Each direction's gates, then each one's cells.
@@ -22,9 +21,7 @@ def allocate(inputs: Any, training: bool) -> tuple[list[Tensor], list[Tensor]]:
 
 def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
     staged = staging(outputs)
-    native.module().cpu.bilstm_forward(
-        capsules(inputs), capsules(staged), capsules(saved), torch.get_num_threads()
-    )
+    call("bilstm_forward", (inputs, staged, saved))
     deliver(staged, outputs)
 
 
@@ -34,9 +31,7 @@ def backward(inputs: Any, saved: list[Tensor], grads: Tensors, needs: list[bool]
         [inputs[0], *inputs[2:5], *inputs[6:9]],
         [needs[0], *needs[2:4], any(needs[4:6]), *needs[6:8], any(needs[8:10])],
     )
-    native.module().cpu.bilstm_backward(
-        capsules(inputs), capsules(saved), capsules(grads), capsules(found), torch.get_num_threads()
-    )
+    call("bilstm_backward", (inputs, saved, grads, found))
     x, *weights = narrowed(found, inputs[0].dtype)
     ahead, back = (bias if bias is None else bias.clone() for bias in (weights[2], weights[5]))
-    return [x, None, *weights[:3], ahead, *weights[3:], back, None][: len(inputs)]
+    return [x, None, *weights[:3], ahead, *weights[3:], back, None]

@@ -3,8 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vtgfast.ops import native
-from vtgfast.ops.cpu.handover import capsules, deliver, gradient_buffers, narrowed, staging
+from vtgfast.ops.cpu.handover import call, deliver, gradient_buffers, narrowed, staging
 from vtgfast.ops.fused import Tensors
 
 
@@ -21,9 +20,7 @@ def allocate(inputs: Any, training: bool) -> tuple[list[Tensor], list[Tensor]]:
 
 def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
     staged = staging(outputs)
-    native.module().cpu.codebook_assign_forward(
-        capsules(inputs), capsules(staged), capsules(saved[:1]), torch.get_num_threads()
-    )
+    call("codebook_assign_forward", (inputs, staged, saved[:1]))
     deliver(staged, outputs)
     if saved:
         saved[1].copy_(outputs[0])
@@ -31,7 +28,5 @@ def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None
 
 def backward(inputs: Any, saved: list[Tensor], grads: Tensors, needs: list[bool]) -> Tensors:
     found = gradient_buffers(inputs[:4], needs[:4])
-    native.module().cpu.codebook_assign_backward(
-        capsules(inputs), capsules(saved), capsules(grads[1:4]), capsules(found), torch.get_num_threads()
-    )
+    call("codebook_assign_backward", (inputs, saved, grads[1:4], found))
     return [*narrowed(found, inputs[0].dtype), None]

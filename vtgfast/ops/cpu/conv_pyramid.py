@@ -4,8 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vtgfast.ops import native
-from vtgfast.ops.cpu.handover import capsules, deliver, gradient_buffers, narrowed, staging
+from vtgfast.ops.cpu.handover import call, deliver, gradient_buffers, narrowed, staging
 from vtgfast.ops.fused import Tensors
 
 
@@ -25,9 +24,7 @@ def allocate(inputs: Any, training: bool, depths: Sequence[int]) -> tuple[list[T
 
 def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor], depths: Sequence[int]) -> None:
     staged = staging(outputs)
-    native.module().cpu.conv_pyramid_forward(
-        capsules(inputs), capsules(staged), capsules(saved), tuple(depths), torch.get_num_threads()
-    )
+    call("conv_pyramid_forward", (inputs, staged, saved), tuple(depths))
     deliver(staged, outputs)
 
 
@@ -35,6 +32,5 @@ def backward(
     inputs: Any, saved: list[Tensor], grads: Tensors, needs: list[bool], depths: Sequence[int]
 ) -> Tensors:
     found = gradient_buffers(inputs, needs)
-    groups = capsules(inputs), capsules(saved), capsules(grads[:1]), capsules(found)
-    native.module().cpu.conv_pyramid_backward(*groups, tuple(depths), torch.get_num_threads())
+    call("conv_pyramid_backward", (inputs, saved, grads[:1], found), tuple(depths))
     return narrowed(found, inputs[0].dtype)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+from vtgfast.ops import native
 from vtgfast.ops.fused import Tensors
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -17,13 +18,17 @@ def capsules(tensors: Tensors) -> tuple[Any, ...]:
     return tuple([x if x is None else to_dlpack(x.float() if x.dtype in _HALVES else x) for x in tensors])
 
 
-def float32_like(x: Tensor) -> Tensor:
+def call(kernel: str, groups: Sequence[Tensors], *options: Any) -> None:
+    getattr(native.module().cpu, kernel)(*map(capsules, groups), *options, torch.get_num_threads())
+
+
+def _float32_like(x: Tensor) -> Tensor:
     return torch.empty_like(x, dtype=torch.float32)
 
 
 def staging(outputs: Sequence[Tensor]) -> list[Tensor]:
     """Where a kernel writes `outputs`: in themselves, unless they are of half precision."""
-    return [float32_like(x) if x.dtype in _HALVES else x for x in outputs]
+    return [_float32_like(x) if x.dtype in _HALVES else x for x in outputs]
 
 
 def deliver(staged: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
@@ -34,7 +39,8 @@ def deliver(staged: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
 
 def gradient_buffers(inputs: Tensors, needs: Sequence[bool]) -> list[Tensor | None]:
     return [
-        float32_like(x) if needed and x is not None else None for x, needed in zip(inputs, needs, strict=True)
+        _float32_like(x) if needed and x is not None else None
+        for x, needed in zip(inputs, needs, strict=True)
     ]
 
 

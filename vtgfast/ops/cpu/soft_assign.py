@@ -3,8 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vtgfast.ops import native
-from vtgfast.ops.cpu.handover import capsules, deliver, gradient_buffers, narrowed, staging
+from vtgfast.ops.cpu.handover import call, deliver, gradient_buffers, narrowed, staging
 from vtgfast.ops.fused import Tensors
 
 _MOST_LISTED = 64  # kMostListed in csrc/cpu/kernels.h
@@ -27,9 +26,7 @@ def allocate(inputs: Any, training: bool, temperature: float) -> tuple[list[Tens
 
 def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor], temperature: float) -> None:
     staged = staging(outputs)
-    native.module().cpu.soft_assign_forward(
-        capsules(inputs), capsules(staged), capsules(saved), temperature, torch.get_num_threads()
-    )
+    call("soft_assign_forward", (inputs, staged, saved), temperature)
     deliver(staged, outputs)
 
 
@@ -37,6 +34,5 @@ def backward(
     inputs: Any, saved: list[Tensor], grads: Tensors, needs: list[bool], temperature: float
 ) -> Tensors:
     found = gradient_buffers(inputs[:4], needs[:4])
-    groups = capsules(inputs), capsules(saved), capsules(grads), capsules(found)
-    native.module().cpu.soft_assign_backward(*groups, temperature, torch.get_num_threads())
+    call("soft_assign_backward", (inputs, saved, grads, found), temperature)
     return [*narrowed(found, inputs[0].dtype), None]

@@ -3,8 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vtgfast.ops import native
-from vtgfast.ops.cpu.handover import capsules
+from vtgfast.ops.cpu.handover import call
 from vtgfast.ops.fused import Tensors
 
 
@@ -22,6 +21,4 @@ def allocate(
 def forward(
     inputs: Tensors, outputs: list[Tensor], saved: list[Tensor], max_length: int | None, strict: bool
 ) -> None:
-    native.module().cpu.span_argmax(
-        capsules(inputs), capsules(outputs), max_length, strict, torch.get_num_threads()
-    )
+    call("span_argmax", (inputs, outputs), max_length, strict)

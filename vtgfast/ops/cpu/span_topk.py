@@ -1,10 +1,8 @@
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from vtgfast.ops import native
-from vtgfast.ops.cpu.handover import capsules
+from vtgfast.ops.cpu.handover import call
 from vtgfast.ops.cpu.span_argmax import empty_spans
 from vtgfast.ops.fused import Tensors
 
@@ -16,4 +14,4 @@ def allocate(
 
 
 def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor], *options: Any) -> None:
-    native.module().cpu.span_topk(capsules(inputs), capsules(outputs), *options, torch.get_num_threads())
+    call("span_topk", (inputs, outputs), *options)

@@ -3,8 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vtgfast.ops import native
-from vtgfast.ops.cpu.handover import capsules
+from vtgfast.ops.cpu.handover import call
 from vtgfast.ops.fused import Tensors
 
 
@@ -14,6 +13,4 @@ def allocate(inputs: Any, training: bool, iou: float, method: str) -> tuple[list
 
 
 def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor], iou: float, method: str) -> None:
-    native.module().cpu.temporal_nms(
-        capsules(inputs), capsules(outputs), iou, method == "linear", torch.get_num_threads()
-    )
+    call("temporal_nms", (inputs, outputs), iou, method == "linear")

@@ -3,8 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vtgfast.ops import native
-from vtgfast.ops.cpu.handover import capsules, deliver, gradient_buffers, narrowed, staging
+from vtgfast.ops.cpu.handover import call, deliver, gradient_buffers, narrowed, staging
 from vtgfast.ops.fused import Tensors
 
 
@@ -21,15 +20,11 @@ def allocate(inputs: Any, training: bool) -> tuple[list[Tensor], list[Tensor]]:
 
 def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
     staged = staging(outputs)
-    native.module().cpu.word_gate_forward(
-        capsules(inputs), capsules(staged), capsules(saved), torch.get_num_threads()
-    )
+    call("word_gate_forward", (inputs, staged, saved))
     deliver(staged, outputs)
 
 
 def backward(inputs: Any, saved: list[Tensor], grads: Tensors, needs: list[bool]) -> Tensors:
     found = gradient_buffers(inputs[:8], needs[:8])
-    native.module().cpu.word_gate_backward(
-        capsules(inputs), capsules(saved), capsules(grads), capsules(found), torch.get_num_threads()
-    )
+    call("word_gate_backward", (inputs, saved, grads, found))
     return [*narrowed(found, inputs[0].dtype), None, None]

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from vtgfast.ops.cuda.codes import flatten, prepare, project_back, tiles
-from vtgfast.ops.cuda.launch import floats, launcher, wide_product
+from vtgfast.ops.cuda.launch import launcher
+from vtgfast.ops.cuda.wide import floats, wide_product
 from vtgfast.ops.fused import Tensors
 
 # 24 MiB of float32 products, which a data-centre GPU's L2 cache holds until they are read.
@@ -14,9 +15,8 @@ TILE_ELEMENTS = 6 * 2**20
 def allocate(inputs: Any, training: bool) -> tuple[list[Tensor], list[Tensor]]:
     z, count = inputs[0], inputs[1].shape[0]
     indices, counts = z.new_empty(z.shape[:2], dtype=torch.int64), z.new_empty(count, dtype=torch.int64)
-    return [indices, z.new_empty(z.shape), floats(z), floats(z), counts], _workspace(
-        z, count
-    ) if training else []
+    outputs = [indices, z.new_empty(z.shape), floats(z), floats(z), counts]
+    return outputs, _workspace(z, count) if training else []
 
 
 def _workspace(z: Tensor, count: int) -> list[Tensor]:

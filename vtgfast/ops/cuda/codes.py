@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vtgfast.ops.cuda.launch import Launcher, wide_product
+from vtgfast.ops.cuda.launch import Launcher
+from vtgfast.ops.cuda.wide import wide_product
 
 # Tiles start at multiples of this many rows, which keeps them aligned and fills the products' own tiles.
 ROW_STEP = 128
@@ -51,6 +52,5 @@ def project_back(inputs: Any, d_codes: Tensor, needs: list[bool]) -> tuple[Tenso
     _, codebook, weight, _, _ = inputs
     if weight is None:
         return d_codes, None
-    return torch.mm(d_codes, weight) if needs[1] else None, torch.mm(d_codes.t(), codebook) if needs[
-        2
-    ] else None
+    d_codebook = torch.mm(d_codes, weight) if needs[1] else None
+    return d_codebook, torch.mm(d_codes.t(), codebook) if needs[2] else None

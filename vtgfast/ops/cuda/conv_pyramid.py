@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vtgfast.ops.cuda.launch import floats, launcher, wide_product
+from vtgfast.ops.cuda.launch import launcher
+from vtgfast.ops.cuda.wide import floats, wide_product
 from vtgfast.ops.fused import Tensors
 
 # What one launch's arguments hold: kMostLevels and kMostStages in csrc/cuda/ops.h.

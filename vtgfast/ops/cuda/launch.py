@@ -1,4 +1,4 @@
-"""Calls into the compiled kernels and into PyTorch's matrix products."""
+"""Calls into the compiled kernels."""
 
 from collections.abc import Callable
 from typing import Any
@@ -22,19 +22,3 @@ def launcher(like: Tensor) -> Launcher:
         getattr(kernels, name)(stream, *[to_dlpack(x) if isinstance(x, Tensor) else x for x in arguments])
 
     return launch
-
-
-def floats(like: Tensor, *shape: int) -> Tensor:
-    return like.new_empty(shape, dtype=torch.float32)
-
-
-def wide_product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-    """`a @ b`, of matrices or of batches of them, as float32."""
-    multiply: Any = torch.mm if a.dim() == 2 else torch.bmm
-    if a.dtype == torch.float32:
-        return multiply(a, b, out=out)
-    if not a.is_cuda:  # the kernels' tests; PyTorch has `out_dtype` only on a GPU
-        return multiply(a.float(), b.float(), out=out)
-    if out is None:
-        return multiply(a, b, out_dtype=torch.float32)
-    return multiply(a, b, out_dtype=torch.float32, out=out)

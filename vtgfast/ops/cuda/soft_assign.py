@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from vtgfast.ops.cuda.codes import flatten, prepare, project_back, tiles
-from vtgfast.ops.cuda.launch import floats, launcher, wide_product
+from vtgfast.ops.cuda.launch import launcher
+from vtgfast.ops.cuda.wide import floats, wide_product
 from vtgfast.ops.fused import Tensors
 
 # Larger than any L2 cache: the products that sum over the codes need many rows to fill the GPU.

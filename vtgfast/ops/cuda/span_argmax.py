@@ -3,7 +3,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vtgfast.ops.cuda.launch import floats, launcher
+from vtgfast.ops.cuda.launch import launcher
+from vtgfast.ops.cuda.wide import floats
 
 
 def allocate(

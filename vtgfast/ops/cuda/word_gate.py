@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vtgfast.ops.cuda.launch import floats, launcher, wide_product
+from vtgfast.ops.cuda.launch import launcher
+from vtgfast.ops.cuda.wide import floats, wide_product
 from vtgfast.ops.fused import Tensors
 
 
