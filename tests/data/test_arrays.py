@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 from tests.support.stores import write_store
 from vtgfast.data import InputError, Query, cache, streams
-from vtgfast.data.features import FeatureOptions, FeatureStore
+from vtgfast.data.features import FeatureOptions, VideoFeatures
 from vtgfast.data.tokens import read_tokens
 
 FRAMES = np.arange(12, dtype=np.float32).reshape(4, 3)
@@ -54,7 +54,7 @@ def save(stem, kind, arrays):
 
 
 def store(source, *vids, **options):
-    return FeatureStore(
+    return VideoFeatures(
         [source], [Query(v, v, "", where="line 1") for v in vids], FeatureOptions(**options), 1
     )
 
@@ -217,22 +217,22 @@ def test_a_store_gives_its_rate_durations_and_layers(tmp_path):
     tokens = np.arange(48).reshape(4, 2, 2, 3)
     write_store(tmp_path, {"x/a.mp4": tokens, "y/a.mp4": -tokens}, fps=2.0, spare_seconds=0.25)
     query = Query(0, "x/a", "")
-    pooled, layered = (FeatureStore([tmp_path], [query], FeatureOptions(layers=n)) for n in (0, 1))
+    pooled, layered = (VideoFeatures([tmp_path], [query], FeatureOptions(layers=n)) for n in (0, 1))
     assert (pooled.fps, pooled.duration(query)) == (2, 2.25)
     assert pooled.read("x/a").tolist() == tokens[:, 1, 0].tolist()
     assert layered.read("x/a", 1, 3).tolist() == tokens[1:3, 1:].tolist()
     with pytest.raises(InputError, match="has 2 frames a second, but --fps is 1"):
         read(tmp_path, "x/a")
     with pytest.raises(InputError, match=r"ambiguous.*x/a\.mp4, .*y/a\.mp4"):
-        FeatureStore([tmp_path], [Query(0, "a.mp4", "")], FeatureOptions())
+        VideoFeatures([tmp_path], [Query(0, "a.mp4", "")], FeatureOptions())
 
 
 def test_two_videos_never_share_a_stores_one(tmp_path):
     write_store(tmp_path, {"day1/a.mp4": np.ones((4, 3))})
     for other in ("day1/a", "/moved/day1/a.mp4", "v_A"):
-        FeatureStore([tmp_path], [Query(0, "day1/a.mp4", ""), Query(1, other, "")], FeatureOptions())
+        VideoFeatures([tmp_path], [Query(0, "day1/a.mp4", ""), Query(1, other, "")], FeatureOptions())
     with pytest.raises(InputError, match="are two videos"):
-        FeatureStore([tmp_path], [Query(0, "day1/a.mp4", ""), Query(1, "day2/a.mp4", "")], FeatureOptions())
+        VideoFeatures([tmp_path], [Query(0, "day1/a.mp4", ""), Query(1, "day2/a.mp4", "")], FeatureOptions())
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -4,7 +4,7 @@ import torch
 
 from vtgfast.data import InputError, Query
 from vtgfast.data.dataset import Dataset, hold_out, without_lost_windows
-from vtgfast.data.features import FeatureOptions, FeatureStore
+from vtgfast.data.features import FeatureOptions, VideoFeatures
 from vtgfast.data.words import TextOptions, Vocabulary
 
 CPU = torch.device("cpu")
@@ -15,7 +15,7 @@ def dataset(folder, rows, fps=1.0, **options):
     queries = [Query(i, str(i), "word", None, tuple(windows)) for i, (_, windows) in enumerate(rows)]
     for i, (length, _) in enumerate(rows):
         np.save(folder / f"{i}.npy", np.stack([np.full(length, i), np.arange(length)], 1))
-    store = FeatureStore([folder], queries, FeatureOptions(**options), fps)
+    store = VideoFeatures([folder], queries, FeatureOptions(**options), fps)
     return Dataset(queries, store, Vocabulary(["word"], np.ones((1, 3), np.float32), True), TextOptions())
 
 
@@ -98,17 +98,17 @@ def test_a_batch_has_every_window_that_its_crop_holds(tmp_path):
 
 def test_windows_wholly_outside_their_video_are_skipped_and_counted(tmp_path, caplog):
     data = dataset(tmp_path, [(10, [(12, 15), (9, 12)]), (10, [(10, 11)]), (10, [(0, 0), (3, 4)])])
-    kept = without_lost_windows(data.queries, data.store)
+    kept = without_lost_windows(data.queries, data.videos)
     assert [query.windows for query in kept] == [((9, 12),), ((0, 0), (3, 4))]
     assert "2 of 5 training windows lie wholly outside their video, and were skipped" in caplog.text
     data.report_labels(training=True)
     assert "1 of 5 training windows are empty" in caplog.text
     with pytest.raises(InputError, match="are the times in seconds"):
-        without_lost_windows(data.queries[:2], data.store)
+        without_lost_windows(data.queries[:2], data.videos)
 
 
 def test_a_window_is_outside_by_the_duration_and_not_by_a_last_frame(caplog):
     queries = [Query(0, "a", "word", 10.4, ((1, 10.4),)), Query(1, "a", "word", 9.5, ((1, 9.8),), "line 2")]
-    store = FeatureStore([{"a": np.ones((10, 2))}], queries, FeatureOptions(), 1)
+    store = VideoFeatures([{"a": np.ones((10, 2))}], queries, FeatureOptions(), 1)
     Dataset(queries, store, Vocabulary(["word"], np.ones((1, 3)), True), TextOptions()).report_labels(False)
     assert "1 of 2 validation windows reach outside their video (first: line 2)" in caplog.text

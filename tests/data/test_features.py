@@ -4,14 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vtgfast.data import InputError, Query, cache
-from vtgfast.data.features import FeatureOptions, FeatureStore
+from vtgfast.data.features import FeatureOptions, VideoFeatures
 
 FRAMES = np.arange(10, dtype=np.float16).reshape(5, 2)
 
 
 def store(*sources, fps=1.0, duration=None, vids=("a",), **options):
     queries = [Query(i, vid, "", duration, where=f"q.jsonl, line {i + 1}") for i, vid in enumerate(vids)]
-    return FeatureStore(sources, queries, FeatureOptions(**options), fps)
+    return VideoFeatures(sources, queries, FeatureOptions(**options), fps)
 
 
 @pytest.mark.parametrize("room", [0, 1 << 20])

@@ -10,7 +10,7 @@ import torch
 from benchmarks.streaming import CASES, measure
 from vtgfast.data import Query, cache, streams
 from vtgfast.data.dataset import Dataset
-from vtgfast.data.features import FeatureOptions, FeatureStore
+from vtgfast.data.features import FeatureOptions, VideoFeatures
 from vtgfast.data.tokens import read_tokens
 from vtgfast.data.words import TextOptions
 
@@ -23,7 +23,7 @@ def peak_of_a_pass(folder, videos, frames):
         np.save(folder / str(query.qid), np.ones((16, 2, 512), np.float32))
     tracemalloc.start()
     try:
-        store = FeatureStore([folder], queries, FeatureOptions(layers=2, max_frames=32), 1.0)
+        store = VideoFeatures([folder], queries, FeatureOptions(layers=2, max_frames=32), 1.0)
         data = Dataset(queries, store, read_tokens(folder, queries, 2), TextOptions())
         assert sum(len(crops) for crops, _ in data.inference_batches(2, torch.device("cpu"))) >= videos
         return tracemalloc.get_traced_memory()[1]

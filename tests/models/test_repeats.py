@@ -29,7 +29,7 @@ def test_sharing_changes_no_answer(tmp_path, name, settings, shared, device):
     paths = small_data(tmp_path, layers=recipe.features.layers, tokens=3)
     data = load_data(given_sources(**paths, fps=None), recipe)
     torch.manual_seed(0)
-    model, rows = recipe.model.build(16, 16, data.val.store.grid).to(device).eval(), []
+    model, rows = recipe.model.build(16, 16, data.val.videos.grid).to(device).eval(), []
     if shared:
         model.get_submodule(shared).register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
 

@@ -12,10 +12,10 @@ import pytest
 import torch
 
 from tests.training import ranks
-from tests.training.small import as_arguments
+from tests.training.small import as_arguments, small_data
 from vtgfast.metrics import evaluate
 from vtgfast.training import load_recipe, predict, train
-from vtgfast.training.preparation import CPU, given_sources, load_data
+from vtgfast.training.preparation import CPU, build_trainer, given_sources, load_data
 from vtgfast.training.run import Run
 from vtgfast.training.steps import epoch_steps, steps_per_epoch
 from vtgfast.training.team import Team
@@ -215,3 +215,30 @@ def test_two_machines_share_no_folder_and_neither_outlives_the_other(tmp_path):
         outs = [finished(process)[0] for process in launch(stack, epochs, "--resume", "--json")]
     assert (len(json.loads(outs[0])["history"]), outs[1]) == (epochs, "")
     assert list((tmp_path / "1").iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "same", "different"),
+    [
+        ("span", ranks.MODEL, "span match", ""),
+        ("shuffle-charades-cd", ranks.MODEL, "span inter order", "intra"),
+        ("mq", ranks.MQ, "match saliency", "score boundary codebook"),
+        ("mq-tacos", ranks.MQ | {"features.layers": 2}, "layer", "score boundary codebook video saliency"),
+    ],
+)
+def test_the_documented_losses_depend_on_how_a_batch_is_split(
+    tmp_path, monkeypatch, recipe, settings, same, different
+):
+    recipe = load_recipe(recipe, settings)
+    given = small_data(tmp_path, layers=recipe.features.layers)
+    loaded = load_data(given_sources(fps=None, **given), recipe)
+    with torch.random.fork_rng([]):
+        model = build_trainer(recipe, loaded, CPU).model.eval()
+    monkeypatch.setattr(torch, "rand", lambda shape, device: torch.full(shape, 0.5))
+    examples = next(loaded.train.draw_pass(32, np.random.default_rng(0)))
+    whole, short, long = (
+        model.losses(loaded.train.training_batch(part, CPU))
+        for part in (examples, examples[:16], examples[16:])
+    )
+    agree = {name for name in whole if torch.isclose(whole[name], (short[name] + long[name]) / 2, 2e-6, 1e-7)}
+    assert (agree, whole.keys() - agree) == (set(same.split()), set(different.split()))

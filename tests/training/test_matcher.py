@@ -4,7 +4,7 @@ import torch
 
 from vtgfast.data import Query
 from vtgfast.data.dataset import Dataset
-from vtgfast.data.features import FeatureOptions, FeatureStore
+from vtgfast.data.features import FeatureOptions, VideoFeatures
 from vtgfast.data.tokens import Tokens
 from vtgfast.data.words import TextOptions
 from vtgfast.training.matcher import Matcher
@@ -28,7 +28,7 @@ def test_a_moment_outscores_other_videos_whatever_their_scene(sentences, scale):
     starts = [3.0 * order.tolist().index(index % sentences) for index, order in enumerate(orders)]
     queries = [Query(i, f"v{i}", str(i % sentences), windows=((s, s + 3),)) for i, s in enumerate(starts)]
     text = Tokens(queries, [words[int(query.text)] for query in queries])
-    dataset = Dataset(queries, FeatureStore([videos], queries, FeatureOptions(), 1), text, TextOptions())
+    dataset = Dataset(queries, VideoFeatures([videos], queries, FeatureOptions(), 1), text, TextOptions())
     state = torch.get_rng_state()
     matcher = Matcher.fit([dataset])
     assert torch.equal(state, torch.get_rng_state())

@@ -60,7 +60,7 @@ def repeat_validation(outcome, data, text=None):
 def test_the_papers_recipes_step_on_clip_shaped_tokens(tmp_path, name, device, size):
     recipe, device = load_recipe(name, PAPER[name] | size | {"batch_size": 2}), torch.device(device)
     loaded = load_data(synthetic_sources(tmp_path, recipe), recipe)
-    assert (loaded.train.store.grid, loaded.train.store.widths) == ((recipe.features.layers, 50), [768])
+    assert (loaded.train.videos.grid, loaded.train.videos.widths) == ((recipe.features.layers, 50), [768])
     assert loaded.train.sentences[0].shape[1:] == (recipe.features.layers, 512)
     trainer = build_trainer(recipe, loaded, device)
     batches = loaded.train.training_batches(2, np.random.default_rng(0), device)

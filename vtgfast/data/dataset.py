@@ -12,7 +12,7 @@ import torch
 
 from vtgfast.data.batch import Batch, Repeats, collate
 from vtgfast.data.errors import InputError
-from vtgfast.data.features import FeatureStore
+from vtgfast.data.features import VideoFeatures
 from vtgfast.data.queries import Query
 from vtgfast.data.ratings import SLACK_CLIPS
 from vtgfast.data.streams import SLACK_FRAMES
@@ -42,17 +42,17 @@ class Example(NamedTuple):
 
 class Dataset:
     def __init__(
-        self, queries: Sequence[Query], store: FeatureStore, text: Text, options: TextOptions
+        self, queries: Sequence[Query], videos: VideoFeatures, text: Text, options: TextOptions
     ) -> None:
-        self.queries, self.store = queries, store
+        self.queries, self.videos = queries, videos
         self.sentences = text.sentences(queries, options.max_words)
-        self._max_frames = store.options.max_frames
-        self.rates = np.array([store.rate(query) for query in queries])
-        self._whole_lengths = np.array([store.length(query.vid) for query in queries])
+        self._max_frames = videos.options.max_frames
+        self.rates = np.array([videos.rate(query) for query in queries])
+        self._whole_lengths = np.array([videos.length(query.vid) for query in queries])
         self.lengths = self._whole_lengths
-        if store.options.long_videos == "cut":
+        if videos.options.long_videos == "cut":
             self.lengths = self.lengths.clip(max=self._max_frames)
-        self.durations = np.array([store.duration(query) for query in queries])
+        self.durations = np.array([videos.duration(query) for query in queries])
         self._order: Callable[[str, int], np.ndarray] | None = None
         self._rated = any(query.ratings for query in queries)
         if self._rated:
@@ -127,7 +127,7 @@ class Dataset:
             yield f"{lost} where the video is cut at {self._max_frames} frames"
         elif min(last, self.lengths[index]) - max(first, 0) > self._max_frames:
             yield f"exceed features.max_frames, {self._max_frames}; raise it, or set features.resample"
-        repaired = training and not self.store.options.pad
+        repaired = training and not self.videos.options.pad
         if start > end:
             yield "are reversed" + (", and were swapped" if repaired else "")
         if start == end:
@@ -142,7 +142,7 @@ class Dataset:
         if not windows:  # only rated frames, so any crop will do
             windows = ((0.0, math.inf),)
         window = windows[rng.integers(len(windows)) if len(windows) > 1 else 0]
-        if self.store.options.pad:  # the padding counts as video, and no label is repaired
+        if self.videos.options.pad:  # the padding counts as video, and no label is repaired
             return Crop(index, 0, length), (np.array(window) * self.rates[index]).clip(0, self._max_frames)
         first, last = (min(max(time * self.rates[index], 0), length) for time in sorted(window))
         start, size = 0, min(length, self._max_frames)
@@ -191,26 +191,26 @@ class Dataset:
     def _frames(self, crop: Crop) -> np.ndarray:
         vid, length = self.queries[crop.query].vid, int(self.lengths[crop.query])
         if self._order is None:
-            return self.store.read(vid, crop.start, crop.stop)
-        return self.store.read(vid, 0, length)[self._order(vid, length)[crop.start : crop.stop]]
+            return self.videos.read(vid, crop.start, crop.stop)
+        return self.videos.read(vid, 0, length)[self._order(vid, length)[crop.start : crop.stop]]
 
     def _collate(
         self, crops: Sequence[Crop], moments: np.ndarray | None, device: torch.device, **more: np.ndarray
     ) -> Batch:
         distinct = {self._shown(crop): crop for crop in crops}
         frames = {shown: self._frames(crop) for shown, crop in distinct.items()}
-        videos = [frames[self._shown(crop)] for crop in crops]
+        rows = [frames[self._shown(crop)] for crop in crops]
         sentences = [self.sentences[crop.query] for crop in crops]
         return collate(
-            videos, sentences, moments, device, self._max_frames if self.store.options.pad else 1, **more
+            rows, sentences, moments, device, self._max_frames if self.videos.options.pad else 1, **more
         )
 
 
-def without_lost_windows(queries: Sequence[Query], store: FeatureStore) -> list[Query]:
+def without_lost_windows(queries: Sequence[Query], videos: VideoFeatures) -> list[Query]:
     """Training queries, less the windows that lie wholly outside their video. Those have no one repair."""
     kept, lost = [], []
     for query in queries:
-        end = max(store.duration(query), store.length(query.vid) / store.rate(query))
+        end = max(videos.duration(query), videos.length(query.vid) / videos.rate(query))
         windows = tuple(w for w in query.windows if min(w) < end and (max(w) > 0 or min(w) == 0))
         lost += [query] * (len(query.windows) - len(windows))
         if windows or not query.windows:
@@ -219,7 +219,7 @@ def without_lost_windows(queries: Sequence[Query], store: FeatureStore) -> list[
     if 2 * len(lost) > total:
         raise InputError(
             f"{lost[0].where}: {len(lost)} of {total} training windows lie wholly outside their video; are "
-            f"the times in seconds, and the features at {store.fps:.4g} frames a second?"
+            f"the times in seconds, and the features at {videos.fps:.4g} frames a second?"
         )
     if lost:
         log.warning(

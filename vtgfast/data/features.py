@@ -58,7 +58,7 @@ def first_spellings(queries: Sequence[Query], source: Source) -> dict[str, str]:
     return {query.vid: first[source.find(query.vid)] for query in queries}
 
 
-class FeatureStore:
+class VideoFeatures:
     """The videos of some queries, each read through once, with their streams joined by channel.
 
     `fps` is the files' frame rate; if None, it is a store's own, or inferred from the durations. `widths` and

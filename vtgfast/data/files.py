@@ -229,8 +229,13 @@ def replacing(path: PathLike) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
-    with contextlib.suppress(OSError):  # not every system can flush a folder
-        _flush(target.parent, os.O_RDONLY)
+    sync_folder(target.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """Put its names on the disk, where the system can."""
+    with contextlib.suppress(OSError):
+        _flush(folder, os.O_RDONLY)
 
 
 def _flush(path: Path, flags: int) -> None:

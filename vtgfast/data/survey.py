@@ -13,7 +13,6 @@ from vtgfast.data.features import open_features, stored_duration
 from vtgfast.data.files import PathLike
 from vtgfast.data.glove import read_glove
 from vtgfast.data.layouts.query import first_of_each_video
-from vtgfast.data.lengths import with_durations as with_durations
 from vtgfast.data.queries import Query
 from vtgfast.data.rates import Timing, stated_rate
 from vtgfast.data.streams import Streams

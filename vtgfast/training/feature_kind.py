@@ -10,7 +10,7 @@ from typing import Any
 
 from vtgfast.data.arrays import Source
 from vtgfast.data.errors import InputError
-from vtgfast.data.features import FeatureStore
+from vtgfast.data.features import VideoFeatures
 from vtgfast.data.rates import RATE_TOLERANCE, stated_rate
 from vtgfast.data.signature import FEWEST, Signature, are_swapped
 from vtgfast.data.store import Encoding
@@ -30,10 +30,15 @@ class FeatureKind:
     fits_durations: bool = True  # if they did not in training, they say nothing later
 
     @classmethod
-    def of(cls, store: FeatureStore) -> "FeatureKind":
-        names, encodings = [s.name for s in store.sources], [s.encoding for s in store.sources]
+    def of(cls, videos: VideoFeatures) -> "FeatureKind":
+        names, encodings = [s.name for s in videos.sources], [s.encoding for s in videos.sources]
         return cls(
-            store.widths, store.fps, store.grid, names, encodings, not store.timing.contradicts(store.fps)
+            videos.widths,
+            videos.fps,
+            videos.grid,
+            names,
+            encodings,
+            not videos.timing.contradicts(videos.fps),
         )
 
     @classmethod
@@ -80,16 +85,16 @@ class FeatureKind:
             )
         return stated
 
-    def require_values(self, store: FeatureStore, trained: Sequence[Signature], trust: bool) -> None:
+    def require_values(self, videos: VideoFeatures, trained: Sequence[Signature], trust: bool) -> None:
         """By the statistics of the values, which is all that tells plain arrays of one width apart."""
-        pairs = list(zip(store.signatures, trained, strict=True))
-        if any(map(are_swapped, combinations(store.signatures, 2), combinations(trained, 2))):
+        pairs = list(zip(videos.signatures, trained, strict=True))
+        if any(map(are_swapped, combinations(videos.signatures, 2), combinations(trained, 2))):
             _object(
                 f"--features: by their values, the streams are not in the order of training{self._listed}",
                 trust,
             )
             return
-        for index, (source, pair) in enumerate(zip(store.sources, pairs, strict=True)):
+        for index, (source, pair) in enumerate(zip(videos.sources, pairs, strict=True)):
             if not (source.encoding and self.encodings[index]):  # two stores' fingerprints have settled it
                 require_alike(source.name, *pair, trust)
 

@@ -38,10 +38,10 @@ def known_text(run: Run) -> KnownText:
 
 def require_same_inputs(run: Run, data: Data) -> None:
     """New videos may well look different, or come at another rate. Other widths or encoders cannot work."""
-    manifest, store = run.manifest(), data.train.store
+    manifest, videos = run.manifest(), data.train.videos
     kind, text = FeatureKind.parse(manifest["features"], run.folder / "run.json"), manifest["text"]
-    kind.require_streams(store.sources)
-    given, trained = ([list(one.widths), list(one.grid)] for one in (store, kind))
+    kind.require_streams(videos.sources)
+    given, trained = ([list(one.widths), list(one.grid)] for one in (videos, kind))
     if given[0] != trained[0] or given[1][:1] != trained[1][:1]:
         raise InputError(
             f"--init {run.folder}: it was trained on features of {_shape(*trained)}, not {_shape(*given)}"
@@ -56,7 +56,7 @@ def require_same_inputs(run: Run, data: Data) -> None:
         log.warning(
             "--init: its encoder was %s; %s must give the same vectors", text["encoder"], data.text_source
         )
-    for source, now, then in zip(store.sources, store.signatures, run.signatures()[0], strict=False):
+    for source, now, then in zip(videos.sources, videos.signatures, run.signatures()[0], strict=False):
         if difference := then.difference(now):
             log.warning("%s: unlike the features that --init was trained on: %s", source.name, difference)
 

@@ -16,7 +16,7 @@ from vtgfast.training.preparation import Data
 
 
 def fingerprint(data: Data) -> dict[str, Any]:
-    store, datasets = data.train.store, (data.train, data.val)
+    videos, datasets = data.train.videos, (data.train, data.val)
     if isinstance(data.text, Vocabulary):
         text = data.text.vectors.tobytes()
     elif kind_of(data.text_source) == "features":
@@ -27,12 +27,12 @@ def fingerprint(data: Data) -> dict[str, Any]:
         [(q.vid, q.text, q.windows, q.ratings and q.ratings.fields()) for q in one.queries]
         for one in datasets
     ]
-    shapes = [[one.lengths.tolist() for one in datasets], f"{store.fps:.6g}", store.widths, store.grid]
+    shapes = [[one.lengths.tolist() for one in datasets], f"{videos.fps:.6g}", videos.widths, videos.grid]
     return {
         "queries": _digest(json.dumps(labels).encode()),
         "text": _digest(text),
         "frames": _digest(json.dumps(shapes).encode()),
-        "values": [total for one in store.signatures for total in (one.squares, one.magnitude)],
+        "values": [total for one in videos.signatures for total in (one.squares, one.magnitude)],
     }
 
 

@@ -153,7 +153,7 @@ class Keeper:
             log.info("no --val: a tenth of the videos is held out, as %s", run.folder / "val.jsonl")
         if isinstance(data.text, Vocabulary):
             run.save_vocabulary(data.text)
-        run.save_signatures(data.train.store.signatures, data.text)
+        run.save_signatures(data.train.videos.signatures, data.text)
         # No score of the run uses the matcher, so it may learn from the videos that the run itself held out.
         save_matcher(run, data.train, *([data.val] if sources.val is None else []))
 
@@ -169,7 +169,7 @@ class Keeper:
 def _manifest(data: Data, trainer: Trainer) -> dict[str, Any]:
     kind = kind_of(data.text_source)
     return {
-        "features": dataclasses.asdict(FeatureKind.of(data.train.store)),
+        "features": dataclasses.asdict(FeatureKind.of(data.train.videos)),
         "text": {
             "kind": kind,
             "width": data.text.width,

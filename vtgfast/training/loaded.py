@@ -11,7 +11,7 @@ import torch
 from vtgfast.data.arrays import Features
 from vtgfast.data.dataset import Dataset
 from vtgfast.data.errors import InputError
-from vtgfast.data.features import FeatureStore, open_features
+from vtgfast.data.features import VideoFeatures, open_features
 from vtgfast.data.files import PathLike
 from vtgfast.data.queries import Query, read_queries
 from vtgfast.data.signature import Signature
@@ -164,11 +164,11 @@ class LoadedRun:
         rate = kind.rate(streams, fps, any_will_do=untimed or options.resample > 0)
         assumed = fps is None and not any(stream.encoding for stream in streams)
         strict = assumed and kind.fits_durations and not untimed
-        store = FeatureStore(streams, queries, options, rate, kind.widths, kind.grid, strict_rate=strict)
+        videos = VideoFeatures(streams, queries, options, rate, kind.widths, kind.grid, strict_rate=strict)
         if trained := self._signatures[0]:
-            kind.require_values(store, trained, self._trust)
+            kind.require_values(videos, trained, self._trust)
         source = None if text is None else os.fspath(text)
-        return Dataset(queries, store, self._text(queries, source, store), self.recipe.text)
+        return Dataset(queries, videos, self._text(queries, source, videos), self.recipe.text)
 
     def infer(self, dataset: Dataset, count: int = WINDOWS) -> list[Answer]:
         """Up to `count` windows for each query."""
@@ -222,13 +222,13 @@ class LoadedRun:
             raise InputError(f"--text {source}: the run was trained on word vectors, so give a GloVe file")
         return self._vocabulary if source is None else self._vocabulary.extended(queries, source)
 
-    def _text(self, queries: Sequence[Query], source: str | None, store: FeatureStore) -> Text:
+    def _text(self, queries: Sequence[Query], source: str | None, videos: VideoFeatures) -> Text:
         if self.text_kind == "words":
             return self._words(queries, source)
         encoder, width = self.text_encoder, self.manifest["text"]["width"]
         if source is None and encoder and kind_of(encoder) != "encoder":
             # A store of the same weights may know a newer place for them.
-            source = encoder = stores_encoder(store.sources) if encoder == self.video_encoder else None
+            source = encoder = stores_encoder(videos.sources) if encoder == self.video_encoder else None
             if source is None:
                 raise InputError(
                     f"the run's encoder is no longer in {self.text_encoder}; give its place as --text"
@@ -241,7 +241,7 @@ class LoadedRun:
             log.warning(
                 "the run was trained on the encoder %s; %s must give the same vectors", encoder, source
             )
-        tokens = load_tokens(source, queries, store, self.device)
+        tokens = load_tokens(source, queries, videos, self.device)
         if tokens.width != width:
             raise InputError(f"{source}: {tokens.width} channels, but the run was trained on {width}")
         if trained := self._signatures[1]:

@@ -128,12 +128,12 @@ class _Sums(NamedTuple):
 def _example(rng: np.random.Generator, dataset: Dataset, index: int) -> tuple[Tensor, ...]:
     """A query's sentence, its moment, and a stretch as long from anywhere in its video."""
     query, rate = dataset.queries[index], dataset.rates[index]
-    length = dataset.store.length(query.vid)
+    length = dataset.videos.length(query.vid)
     start, end = sorted(query.windows[rng.integers(len(query.windows))])
     first = int(min(max(start * rate, 0), length - 1))
-    size = min(max(1, math.ceil(min(end * rate, length)) - first), dataset.store.options.max_frames)
+    size = min(max(1, math.ceil(min(end * rate, length)) - first), dataset.videos.options.max_frames)
     means = (
-        frame_vectors(dataset.store.read(query.vid, at, at + size)).mean(0, dtype=torch.float64)
+        frame_vectors(dataset.videos.read(query.vid, at, at + size)).mean(0, dtype=torch.float64)
         for at in (first, int(rng.integers(length - size + 1)))
     )
     return _sentence_vector(dataset.sentences[index]), *means

@@ -17,7 +17,7 @@ from vtgfast.data.batch import Batch
 from vtgfast.data.dataset import Dataset, hold_out, without_lost_windows
 from vtgfast.data.encoder import encode_tokens
 from vtgfast.data.errors import InputError
-from vtgfast.data.features import FeatureStore, first_spellings, open_features
+from vtgfast.data.features import VideoFeatures, first_spellings, open_features
 from vtgfast.data.files import PathLike, each_path
 from vtgfast.data.queries import Query, read_queries
 from vtgfast.data.rates import stated_rate
@@ -84,9 +84,9 @@ def synthetic_sources(folder: Path, recipe: Recipe) -> Sources:
     )
 
 
-def load_tokens(source: str, queries: Sequence[Query], store: FeatureStore, device: torch.device) -> Tokens:
+def load_tokens(source: str, queries: Sequence[Query], videos: VideoFeatures, device: torch.device) -> Tokens:
     """From files or an encoder, with as many layers as the videos have."""
-    layers = store.grid[0] if store.grid else 0
+    layers = videos.grid[0] if videos.grid else 0
     if kind_of(source) == "encoder":
         return encode_tokens(source, queries, layers, device)
     return read_tokens(source, queries, layers)
@@ -107,15 +107,15 @@ def load_data(
     train, val = _split(train, val, streams[0], recipe)
     # Rated clips have no times, so any rate will do.
     fps = stated_rate(sources.fps, streams) or (None if protocol.windows else 1.0)
-    store = FeatureStore(streams, train + val, recipe.features, fps)
-    _report_layers(store)
+    videos = VideoFeatures(streams, train + val, recipe.features, fps)
+    _report_layers(videos)
     if protocol.windows and not recipe.features.follows_durations:
         train, val = (
-            [dataclasses.replace(q, duration=store.duration(q)) for q in part] for part in (train, val)
+            [dataclasses.replace(q, duration=videos.duration(q)) for q in part] for part in (train, val)
         )
         train = _long_enough(train, recipe.min_duration)
     if not recipe.features.pad:
-        train = without_lost_windows(train, store)
+        train = without_lost_windows(train, videos)
 
     text: Text
     known = known or KnownText()
@@ -127,8 +127,8 @@ def load_data(
     elif recipe.text.pad:
         raise InputError(f"text.pad needs word vectors, not {source}; give a GloVe file as --text")
     else:
-        text = load_tokens(source, train + val, store, device)
-    datasets = [Dataset(queries, store, text, recipe.text) for queries in (train, val)]
+        text = load_tokens(source, train + val, videos, device)
+    datasets = [Dataset(queries, videos, text, recipe.text) for queries in (train, val)]
     datasets[0].report_labels(training=True)
     datasets[1].report_labels(training=False)
     return Data(datasets[0], datasets[1], text, source)
@@ -176,11 +176,11 @@ def _split(
     return _long_enough(train, recipe.min_duration), val
 
 
-def _report_layers(store: FeatureStore) -> None:
-    wanted = store.options.layers
-    if wanted and not store.grid:
+def _report_layers(videos: VideoFeatures) -> None:
+    wanted = videos.options.layers
+    if wanted and not videos.grid:
         log.info("the features have one vector a frame, not the recipe's %d layers of tokens", wanted)
-    for source in store.sources:
+    for source in videos.sources:
         if not wanted and source.encoding and source.encoding.layers:
             log.info(
                 "%s: its %d layers go unused, as features.layers is 0", source.title, source.encoding.layers
@@ -214,8 +214,8 @@ class _Sample:
 
 def build_model(recipe: Recipe, data: Data, device: torch.device) -> tuple[Model, np.random.Generator]:
     """With seeded random weights, and the generator to `calibrate` it with."""
-    rng, store = seed_epoch(recipe.seed, 0), data.train.store
-    return recipe.model.build(sum(store.widths), data.text.width, store.grid).to(device), rng
+    rng, videos = seed_epoch(recipe.seed, 0), data.train.videos
+    return recipe.model.build(sum(videos.widths), data.text.width, videos.grid).to(device), rng
 
 
 @torch.no_grad()

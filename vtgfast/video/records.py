@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock
 
 from vtgfast.data.errors import InputError
-from vtgfast.data.files import replacing
+from vtgfast.data.files import replacing, sync_folder
 from vtgfast.data.naming import is_absolute
 from vtgfast.data.store import (
     FORMAT,
@@ -141,16 +141,6 @@ def drop_rows(store: Store, path: str, keep: Iterable[Path] = ()) -> None:
 
 def lock_video(store: Store, path: str) -> FileLock:
     return _locked(store.folder, key_of(path))
-
-
-def sync_folder(folder: Path) -> None:
-    """Put its names on the disk, where the system can."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _place_of(encoder: str, folder: Path) -> dict[str, str]:

@@ -50,7 +50,7 @@ def search_shelf(
     queries = [Query(index, shelf.store.ids[video.source], sentence) for index, video in enumerate(videos)]
     dataset = run.dataset(queries, shelf.store, text)
     # A paper's recipe may cut long videos, but a search must see all of them.
-    dataset.lengths = np.array([dataset.store.length(query.vid) for query in queries])
+    dataset.lengths = np.array([dataset.videos.length(query.vid) for query in queries])
     if matcher := Matcher.load(Run(run.folder)):
         return Trained(run, dataset, by_matcher(matcher, dataset), max_length)
     log.info("%s has no matcher, so the encoder ranks its windows", run.folder)
@@ -67,7 +67,7 @@ class Judge(NamedTuple):
 
 def by_matcher(matcher: Matcher, dataset: Dataset) -> Judge:
     def frames(crop: Crop) -> Tensor:
-        return frame_vectors(dataset.store.read(dataset.queries[crop.query].vid, crop.start, crop.stop))
+        return frame_vectors(dataset.videos.read(dataset.queries[crop.query].vid, crop.start, crop.stop))
 
     return Judge(
         frames, functools.partial(matcher.scores, matcher.guess(dataset.sentences[0])), _MODEL_WEIGHT

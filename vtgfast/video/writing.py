@@ -9,6 +9,7 @@ from typing import IO
 
 import numpy as np
 
+from vtgfast.data.files import sync_folder
 from vtgfast.data.store import Store, Video, checksum, key_of
 from vtgfast.video import records
 from vtgfast.video.source_file import SourceFile
@@ -73,8 +74,8 @@ class VideoWriter:
                 target = store.array_path(kind, video.array)
                 target.parent.mkdir(exist_ok=True)
                 path.replace(target)
-                records.sync_folder(target.parent)
-            records.sync_folder(store.folder)
+                sync_folder(target.parent)
+            sync_folder(store.folder)
         return video
 
     def _checkpoint(self) -> None:

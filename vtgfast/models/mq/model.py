@@ -31,17 +31,13 @@ class MQEncoding(Encoding):
 
 
 class Outputs(NamedTuple):
-    """Float32. M counts the points of all levels; the layers go from the deepest up."""
+    """Float32. M counts the points of all levels."""
 
     logits: Tensor  # [B, M]
     distances: Tensor | None  # [B, M, 2]: to start and end, in strides
     mask: Tensor  # [B, M]
     points: Points
     cosines: Tensor  # [B, T]: of each frame with the sentence
-    class_tokens: list[Tensor]  # [B, T, D] for each layer
-    sentences: Tensor  # [B, layers, D]
-    assignment: Assignment | None
-    match: Tensor | None  # [B, T]
 
 
 class MQModel(Backbone[MQEncoding]):
@@ -132,15 +128,17 @@ class MQModel(Backbone[MQEncoding]):
                 variant = {"ties": weights.saliency_ties, "across_batch": weights.saliency_across_batch}
                 terms["saliency"] = losses.saliency_loss(out.cosines, labels, mask, chosen, **variant)
             index = chosen[:, None, None].expand(-1, 1, self.options.width)
-            frames = torch.cat([tokens.gather(1, index) for tokens in out.class_tokens], 1).float()
+            frames = torch.cat([tokens.gather(1, index) for tokens in encoding.class_tokens], 1).float()
             if weights.video:
-                terms["video"] = losses.alignment_loss(frames.transpose(0, 1), out.sentences.transpose(0, 1))
-            if weights.layer and len(out.class_tokens) > 1:
-                terms["layer"] = losses.alignment_loss(frames, out.sentences)
-            if (found := out.assignment) is not None:
+                terms["video"] = losses.alignment_loss(
+                    frames.transpose(0, 1), encoding.sentences.transpose(0, 1)
+                )
+            if weights.layer and len(encoding.class_tokens) > 1:
+                terms["layer"] = losses.alignment_loss(frames, encoding.sentences)
+            if (found := encoding.assignment) is not None:
                 terms["codebook"] = found.codebook_loss + weights.commitment * found.commitment_loss
-            if out.match is not None:
-                terms["match"] = match_loss(out.match, labels, mask)
+            if encoding.match is not None:
+                terms["match"] = match_loss(encoding.match, labels, mask)
         return {name: getattr(weights, name) * term for name, term in terms.items()}
 
     def locate(self, encoding: MQEncoding, batch: Batch, count: int, nms_iou: float) -> Moments:
@@ -174,8 +172,7 @@ class MQModel(Backbone[MQEncoding]):
             if self.boundary_head is not None and self.level_scales is not None:
                 scales = torch.cat([x.expand(n) for x, n in zip(self.level_scales, sizes, strict=True)])
                 distances = self.boundary_head(features, mask, points).exp() * scales[:, None]
-        passed_on = encoding.class_tokens, encoding.sentences, encoding.assignment, encoding.match
-        return Outputs(logits, distances, mask, points, cosines, *passed_on)
+        return Outputs(logits, distances, mask, points, cosines)
 
     def _head_losses(self, out: Outputs, batch: Batch) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """Also each frame's saliency label, and whether it may be drawn as the positive one."""

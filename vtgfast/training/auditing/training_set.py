@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from vtgfast.data.errors import InputError
 from vtgfast.data.files import PathLike
+from vtgfast.data.lengths import with_durations
 from vtgfast.data.queries import Query
-from vtgfast.data.survey import with_durations
 from vtgfast.training.loaded import LoadedRun
 
 
