@@ -1,6 +1,7 @@
 """Every example in the README and under docs/ runs, or is listed in not_run.py with the reason."""
 
 import importlib
+import re
 
 import pytest
 
@@ -27,7 +28,7 @@ def check_without_running(page):
                 not_run.parse_vtgfast(command.words)
     # In running text, vtgfast's own commands are often mere names, or have placeholders.
     for text in prose(page).split("`")[1::2]:
-        if text.startswith(("make ", "pip ", "pytest ", "python -m benchmarks.", "torchrun --")):
+        if re.match(r"make |pip |pytest |python -m benchmarks\.|torchrun .*vtgfast", text):
             for command in commands(text.replace("\n", " ")):
                 if "..." not in text and (excuse := not_run.excuse_for(command)):
                     excuse.check(command.words)
