@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +24,7 @@ from vtgfast.training.tensor_files import load_tensors
 from vtgfast.training.trainer import under
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
-PATIENCE = 600  # seconds, after which a launch counts as hung
+PATIENCE = 300  # seconds, after which a launch counts as hung
 
 
 def free_port():
@@ -43,14 +44,17 @@ def torchrun(*arguments, port=None, cwd=None):
     command = [sys.executable, "-m", "torch.distributed.run", *loopback, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=os.environ | environment, cwd=cwd, **pipes) as process:
+        watchdog = threading.Timer(PATIENCE, process.terminate)  # which ends its ranks too
+        watchdog.start()
         try:
             yield process
         finally:
-            process.terminate()  # which ends its ranks too
+            watchdog.cancel()
+            process.terminate()
 
 
 def finished(process):
-    out, said = process.communicate(timeout=PATIENCE)
+    out, said = process.communicate()
     assert process.returncode == 0, said
     return out, said
 
@@ -180,7 +184,36 @@ def test_the_command_prints_once(data, tmp_path, device):
     assert len(json.loads(out)["history"]) == 2
     assert said.count("epoch 1/2") == said.count("in 2 processes") == 1
     with torchrun(*command) as process:
-        assert process.communicate(timeout=PATIENCE)[1].count("never overwritten") == 1
+        assert process.communicate()[1].count("never overwritten") == 1
+
+
+@pytest.mark.full
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the ranks in /proc")
+def test_torchrun_restarts_killed_ranks_and_the_run_ends_bit_for_bit(data, tmp_path):
+    def command(out):
+        arguments = as_arguments(data | {"out": tmp_path / out}, ranks.MODEL | {"epochs": 40})
+        return (
+            "--nproc-per-node",
+            2,
+            "--max-restarts",
+            3,
+            "-m",
+            "vtgfast.train",
+            "span",
+            *arguments,
+            "--resume",
+        )
+
+    with torchrun(*command("whole")) as process:
+        finished(process)
+    with torchrun(*command("broken")) as process:
+        for victim in (0, 1, 0):
+            assert any(line.startswith("epoch ") for line in process.stderr)
+            children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+            os.kill(int(children[victim]), signal.SIGKILL)
+            assert any("in 2 processes" in line for line in process.stderr)
+        finished(process)
+    torch.testing.assert_close(state(tmp_path / "broken"), state(tmp_path / "whole"), rtol=0, atol=0)
 
 
 @pytest.mark.full
@@ -208,7 +241,7 @@ def test_two_machines_share_no_folder_and_neither_outlives_the_other(tmp_path):
         first, second = launch(stack, 10_000)
         assert any("epoch 2/" in line for line in first.stderr)
         second.send_signal(signal.SIGTERM)
-        first.communicate(timeout=PATIENCE)
+        first.communicate()
         assert first.returncode
     epochs = Run(tmp_path / "0/run").load("last")[1]["epoch"] + 2
     with contextlib.ExitStack() as stack:

@@ -208,3 +208,10 @@ def test_predict_overwrites_none_of_its_inputs(folder, out):
     with pytest.raises(InputError, match="would overwrite"):
         predict(folder / "run", out=folder / out, **data)
     assert (folder / out).read_bytes() == before
+
+
+def test_an_error_names_a_query_that_came_from_no_file(tmp_path):
+    data = small_data(tmp_path)
+    run = LoadedRun(train("span", out=tmp_path / "run", settings=MODEL | {"epochs": 1}, **data).run)
+    with pytest.raises(InputError, match=r"^query 7: .*no features of video 'absent'"):
+        run.answer([Query(7, "absent", "opens door")], data["features"])

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import logging
+import os
 import signal
 import sys
 import threading
@@ -68,7 +69,8 @@ def _unwinding_on_sigterm() -> Iterator[None]:
         raise _Terminated
 
     ours = threading.current_thread() is threading.main_thread()
-    ours = ours and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    # A rank that waits for another runs no handler, and torchrun must still be able to end it.
+    ours = ours and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL and "RANK" not in os.environ
     if ours:
         signal.signal(signal.SIGTERM, unwind)
     try:

@@ -1,5 +1,6 @@
 """The grounding models, and what the training loop asks of one."""
 
+from vtgfast.data.batch import Batch
 from vtgfast.models.backbone import Backbone, Encoding
 from vtgfast.models.interface import Model, ModelOptions, Moments
 from vtgfast.models.mq import MQModel, MQOptions
@@ -12,6 +13,7 @@ FAMILIES: dict[str, type[ModelOptions]] = {"span": SpanOptions, "mq": MQOptions}
 __all__ = [
     "FAMILIES",
     "Backbone",
+    "Batch",
     "Encoding",
     "MQModel",
     "MQOptions",

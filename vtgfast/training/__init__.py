@@ -1,5 +1,6 @@
 """The loop, recipes and run folders, and the functions behind the commands."""
 
+from vtgfast.reports.findings import Audit
 from vtgfast.training.auditing import audit
 from vtgfast.training.environment import info
 from vtgfast.training.fitting import train
@@ -13,6 +14,7 @@ from vtgfast.training.recipe import Recipe, load_recipe, recipe_names
 
 __all__ = [
     "Answer",
+    "Audit",
     "LoadedRun",
     "Outcome",
     "Profile",

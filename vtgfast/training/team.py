@@ -6,6 +6,8 @@ import dataclasses
 import datetime
 import logging
 import os
+import secrets
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -60,8 +62,9 @@ class Team:
         """Connect to the others, unless the caller has. Meanwhile only the leader logs."""
         if self.size > 1 and not distributed.is_initialized():
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-            distributed.init_process_group(backend, timeout=_PATIENCE)
-            # Kept for a later run: a second group would meet the first one's keys in torchrun's store.
+            distributed.init_process_group(
+                backend, store=self._fresh_store(), rank=self.rank, world_size=self.size, timeout=_PATIENCE
+            )
             atexit.register(_leave)
         logger = logging.getLogger("vtgfast")
         level = logger.level
@@ -70,6 +73,25 @@ class Team:
             yield
         finally:
             logger.setLevel(level)
+
+    def _fresh_store(self) -> "distributed.Store":
+        """A part of torchrun's store that holds nothing yet.
+
+        The store outlives a restart, and ranks that read their dead peers' addresses from it hang. So each
+        rank asks the leader for a new prefix, under a token that no earlier rank has used.
+        """
+        store = next(distributed.rendezvous("env://", timeout=_PATIENCE))[0]
+        token = secrets.token_hex(8)
+        if self.leads:
+            while store.add(f"{token}/ranks", 0) < self.size - 1:
+                for rank in range(1, self.size):
+                    store.set(store.get(f"vtgfast/{rank}").decode(), token)
+                time.sleep(0.02)
+        else:
+            store.set(f"vtgfast/{self.rank}", token)
+            token = store.get(token).decode()
+            store.add(f"{token}/ranks", 1)
+        return distributed.PrefixStore(token, store)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, in their order."""

@@ -32,6 +32,10 @@ class Query:
     # Fields that nothing here uses, which are written out again as they came.
     extra: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False, repr=False)
 
+    def __post_init__(self) -> None:
+        if not self.where:  # it comes from no file
+            object.__setattr__(self, "where", f"query {self.qid}")
+
     @property
     def has_only_ratings(self) -> bool:
         """Whether it is of a benchmark that rates clips, and has no times."""
