@@ -14,7 +14,7 @@ _QUICK = [
     *("-k", "cpu-baseline and (any_strides or repeats_bit_for_bit or random_cases and float32)"),
 ]
 # Tracing an op reaches no kernel that the other tests do not.
-_LEFT_OUT = ("reference", "triton", "cuda", "cudnn", "compile", "opcheck", "test_dispatch", "test_backends")
+_LEFT_OUT = ("[reference", "triton", "cuda", "cudnn", "compile", "opcheck", "test_dispatch", "test_backends")
 _THOROUGH = ["tests/ops", "tests/cpu", "tests/nn", "-k", f"not ({' or '.join(_LEFT_OUT)})"]
 
 
