@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from vtgfast.data.encoder import unshadow_kernels
+from vtgfast.data.pretrained import unshadow_kernels
 from vtgfast.data.synthetic import FILLERS, NOUNS, VERBS
 
 

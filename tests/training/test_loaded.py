@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.encoder import save_encoder
 from tests.support.stores import write_store
-from tests.training.small import MODEL, MQ
+from tests.training.small import MODEL, MQ, small_data
 from vtgfast.cli import main
 from vtgfast.data import InputError, Query, read_queries, write_queries
 from vtgfast.training import LoadedRun, predict, train

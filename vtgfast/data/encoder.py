@@ -8,7 +8,6 @@ from tqdm import trange
 
 from vtgfast.data.errors import InputError
 from vtgfast.data.pretrained import load_pretrained, tokenize
-from vtgfast.data.pretrained import unshadow_kernels as unshadow_kernels
 from vtgfast.data.queries import Query
 from vtgfast.data.tokens import Tokens
 
