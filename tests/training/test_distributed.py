@@ -14,8 +14,9 @@ import torch
 
 from tests.training import ranks
 from tests.training.small import as_arguments, small_data
+from vtgfast.data import InputError
 from vtgfast.metrics import evaluate
-from vtgfast.training import load_recipe, predict, train
+from vtgfast.training import devices, load_recipe, predict, train
 from vtgfast.training.preparation import CPU, build_trainer, given_sources, load_data
 from vtgfast.training.run import Run
 from vtgfast.training.steps import epoch_steps, steps_per_epoch
@@ -275,3 +276,14 @@ def test_the_documented_losses_depend_on_how_a_batch_is_split(
     )
     agree = {name for name in whole if torch.isclose(whole[name], (short[name] + long[name]) / 2, 2e-6, 1e-7)}
     assert (agree, whole.keys() - agree) == (set(same.split()), set(different.split()))
+
+
+def test_each_rank_takes_a_gpu_of_its_own(monkeypatch):
+    monkeypatch.setattr(devices, "pick_device", torch.device)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert [Team(2 + local, 4, local).pick_device("cuda").index for local in (0, 1)] == [0, 1]
+    for local in (0, 1):
+        with pytest.raises(InputError, match="each process needs a GPU of its own"):
+            Team(local, 2, local).pick_device(f"cuda:{1 - local}")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
+    assert Team(1, 2, 0).pick_device("cuda:3").index == 3

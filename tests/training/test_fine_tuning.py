@@ -143,3 +143,12 @@ def test_what_does_not_fit_is_refused_and_leaves_no_folder(data, span, tmp_path)
         with pytest.raises(InputError, match=message):
             train(**{"init": span.run, "out": tmp_path / "run", **data} | changes)
         assert not (tmp_path / "run").exists()
+
+
+def test_the_run_it_began_from_is_found_through_a_link_and_stays_on_record(data, span, tmp_path, caplog):
+    (tmp_path / "link").symlink_to(span.run)
+    init = tmp_path / "link" / ".." / Run(span.run).folder.name
+    train(init=init, out=tmp_path / "run", settings=STILL, **data)
+    train(init=tmp_path / "nowhere", out=tmp_path / "run", settings={"epochs": 2}, resume=True)
+    assert Run(tmp_path / "run").manifest()["init"] == str(init)
+    assert "--init is ignored" in caplog.text

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from tests.support import r2_tuning
+from tests.training.small import small_data
 from vtgfast.cli import main
 from vtgfast.data import InputError
 from vtgfast.training import import_checkpoint, predict, train
+from vtgfast.training.run import Run
 
 SMALL = {"model.width": 16, "model.heads": 2}
 
@@ -79,3 +81,13 @@ def test_a_wrong_checkpoint_is_explained_and_leaves_no_folder(tmp_path, change, 
     with pytest.raises(InputError, match=rf"model\.pth: .*{message}"):
         import_checkpoint(path, recipe="mq-tacos", out=tmp_path / "run", settings=SMALL)
     assert not (tmp_path / "run").exists()
+
+
+def test_an_imported_run_is_fine_tuned_with_a_new_codebook(tmp_path):
+    state = r2_tuning.random_checkpoint()
+    import_checkpoint(save(tmp_path, state), recipe="mq-tacos", out=tmp_path / "run", settings=SMALL)
+    data = small_data(tmp_path, videos=5, layers=4, tokens=50, feature_size=8, word_size=6)
+    settings = {"epochs": 1, "learning_rate": 1e-30, "model.codebook.codes": 4}
+    tuned = train(init=tmp_path / "run", out=tmp_path / "tuned", settings=settings, **data)
+    assert tuned.history[0]["codes_in_use"] > 0
+    assert torch.equal(Run(tuned.run).load("best")[0]["level_scales"], state["coef"])

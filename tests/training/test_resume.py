@@ -308,6 +308,38 @@ def test_changed_data_is_refused(halfway, tmp_path):
         train(out=halfway, resume=True, **copy)
 
 
+@pytest.mark.parametrize("change", [np.negative, np.flipud, np.fliplr])
+def test_so_are_features_with_the_same_sums(halfway, tmp_path, change):
+    copy = small_data(tmp_path / "copy")
+    for path in Path(copy["features"][0]).iterdir():
+        np.save(path, change(np.load(path)))
+    with pytest.raises(InputError, match="the features' values differ"):
+        train(out=halfway, resume=True, **copy)
+
+
+def test_a_copy_made_of_links_does_not_write_through_them(halfway, tmp_path):
+    before = contents(halfway)
+    shutil.copytree(halfway, tmp_path / "links", copy_function=os.symlink)
+    with pytest.raises(InputError, match="a link, whose target training would change"):
+        train(out=tmp_path / "links", resume=True)
+    assert contents(halfway) == before
+
+
+def test_a_finished_run_keeps_its_record_of_how_it_was_trained(whole, tmp_path):
+    run = Run(shutil.copytree(whole, tmp_path / "run"))
+    record = run.manifest() | {"device": "cuda:0", "processes": 8, "vtgfast": "0.0.1"}
+    (run.folder / "run.json").write_text(json.dumps(record))
+    train(out=run.folder, resume=True, device="cpu")
+    assert run.manifest() == record
+
+
+def test_a_run_with_logs_resumes_where_there_is_no_tensorboard(halfway, monkeypatch, caplog):
+    (halfway / "run.json").write_text(json.dumps(Run(halfway).manifest() | {"tensorboard": True}))
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    assert len(train(out=halfway, resume=True, device="cpu").history) == 4
+    assert "tensorboard is not installed" in caplog.text
+
+
 def test_another_thread_count_is_said_to_change_the_last_bits(halfway, caplog):
     threads = torch.get_num_threads()
     torch.set_num_threads(threads + 1)

@@ -10,8 +10,12 @@ from vtgfast.data.errors import InputError
 from vtgfast.training.checkpoint import Epoch
 
 
+def has_tensorboard() -> bool:
+    return importlib.util.find_spec("tensorboard") is not None
+
+
 def require_tensorboard() -> None:
-    if importlib.util.find_spec("tensorboard") is None:
+    if not has_tensorboard():
         raise InputError("--tensorboard needs vtgfast's tensorboard extra: pip install tensorboard")
 
 

@@ -44,6 +44,10 @@ class Checkpoint:
     def best(self) -> dict[str, Tensor]:
         return self.earlier_best or result_weights(self.state)
 
+    @staticmethod
+    def exists(run: Run) -> bool:
+        return run.has(_LATEST) or run.has(_PREVIOUS)
+
     @classmethod
     def load(cls, run: Run) -> "Checkpoint | None":
         """None if the run has saved no epoch."""

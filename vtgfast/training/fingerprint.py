@@ -10,17 +10,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from vtgfast.data.dataset import Dataset
 from vtgfast.data.text import kind_of
 from vtgfast.data.words import Vocabulary
 from vtgfast.training.preparation import Data
 
+_SAMPLED = 128  # queries of each data set
+
 
 def fingerprint(data: Data) -> dict[str, Any]:
     videos, datasets = data.train.videos, (data.train, data.val)
+    sample = [(one, i) for one in datasets for i in range(0, len(one), math.ceil(len(one) / _SAMPLED))]
     if isinstance(data.text, Vocabulary):
         text = data.text.vectors.tobytes()
     elif kind_of(data.text_source) == "features":
-        text = data.train.sentences[0].tobytes()
+        text = b"".join(one.sentences[index].tobytes() for one, index in sample)
     else:  # an encoder's last bits depend on the device
         text = f"{Path(str(data.text_source)).name} {data.text.width}".encode(errors="replace")
     labels = [
@@ -32,19 +36,30 @@ def fingerprint(data: Data) -> dict[str, Any]:
         "queries": _digest(json.dumps(labels).encode()),
         "text": _digest(text),
         "frames": _digest(json.dumps(shapes).encode()),
+        # The sums cover every value, but not its place or its sign.
+        "first_frames": _digest(b"".join(_first_frame(one, index) for one, index in sample)),
         "values": [total for one in videos.signatures for total in (one.squares, one.magnitude)],
     }
 
 
 def difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
     """What differs, in the plural."""
-    parts = {"queries": "queries", "frames": "features' sizes or rate", "text": "words' vectors"}
+    parts = {
+        "queries": "queries",
+        "frames": "features' sizes or rate",
+        "first_frames": "features' values",
+        "text": "words' vectors",
+    }
     for key, name in parts.items():
         if ours[key] != theirs.get(key):
             return name
     # Sums, whose last bits depend on the CPU.
     pairs = zip(ours["values"], theirs.get("values", ()), strict=False)
     return None if all(math.isclose(*pair, rel_tol=1e-9) for pair in pairs) else "features' values"
+
+
+def _first_frame(dataset: Dataset, query: int) -> bytes:
+    return hashlib.sha256(dataset.videos.read(dataset.queries[query].vid, 0, 1).tobytes()).digest()
 
 
 def _digest(content: bytes) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import logging
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,8 @@ from typing import Any
 from vtgfast.data.errors import InputError, some
 from vtgfast.data.files import PathLike
 from vtgfast.data.sources import Sources
-from vtgfast.training.checkpoint import recipe_keys
+from vtgfast.training.board import has_tensorboard
+from vtgfast.training.checkpoint import Checkpoint, recipe_keys
 from vtgfast.training.recipe import Recipe, load_recipe
 from vtgfast.training.run import Run
 
@@ -41,7 +41,7 @@ def plan(
     held: contextlib.ExitStack,
 ) -> Job:
     """A run that resumes is locked for as long as `held` is open."""
-    run, init = None if out is None else Run(out), None if init is None else os.path.abspath(init)
+    run, init = None if out is None else Run(out), None if init is None else str(Path(init).absolute())
     if resume and run is None:
         raise InputError("--resume needs --out, the run to carry on")
     if resume and run is not None and run.exists:
@@ -80,7 +80,14 @@ def _resumed(
     require_same_recipe(run, recipe_keys(run.recipe), resolved)
     if sources is None and (saved := run.sources(manifest)) and not saved.synthetic:
         sources = saved
-    init, tensorboard = init or manifest.get("init"), tensorboard or bool(manifest.get("tensorboard"))
+    if init is None or Checkpoint.exists(run):  # until then, it may be given in a new place
+        if init not in (None, manifest.get("init")):
+            log.warning(
+                "--init is ignored: the run began from %s, and goes on from its own state", manifest["init"]
+            )
+        init = manifest.get("init")
+    if manifest.get("tensorboard") and not tensorboard and not (tensorboard := has_tensorboard()):
+        log.warning("tensorboard is not installed, so the run's logs for it end here")
     return Job(resolved, sources, run.folder, "", init, tensorboard, resumes=True)
 
 

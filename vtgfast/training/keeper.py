@@ -109,7 +109,10 @@ class Keeper:
         with self._explaining():
             if not self.described:
                 self._record_data(sources, data)
-            self._describe(run, _manifest(data, trainer), sources)
+            manifest = _manifest(data, trainer)
+            if self.described and found is not None and len(found.history) == self.job.recipe.epochs:
+                manifest = self.described  # no epoch is left, so how it was trained still stands
+            self._describe(run, manifest, sources)
             if found is not None:
                 self._best, self._saved_epochs = found.best, len(found.history)
                 found.publish(run)

@@ -66,15 +66,20 @@ def given_sources(
 ) -> Sources | None:
     """The data that the arguments name, with absolute paths; None if they name none."""
     folders = tuple(os.path.join(os.getcwd(), path) for path in each_path(features))
-    tables = tuple(map(os.path.abspath, each_path(durations)))
+    tables = tuple(map(_absolute, each_path(durations)))
     if train is None and val is None and not folders and not tables and text is None and fps is None:
         return None
     if train is None or not folders:
         raise InputError("your own data needs both --train and --features")
     if text is not None:
-        text = os.fspath(text) if is_hub_name(os.fspath(text)) else os.path.abspath(text)
-    val = None if val is None else os.path.abspath(val)
-    return Sources(os.path.abspath(train), folders, val, text, fps, durations=tables)
+        text = os.fspath(text) if is_hub_name(os.fspath(text)) else _absolute(text)
+    val = None if val is None else _absolute(val)
+    return Sources(_absolute(train), folders, val, text, fps, durations=tables)
+
+
+def _absolute(path: PathLike) -> str:
+    """Unlike `os.path.abspath`, leaves ".." for the system, which follows a link before it."""
+    return str(Path(path).absolute())
 
 
 def synthetic_sources(folder: Path, recipe: Recipe) -> Sources:

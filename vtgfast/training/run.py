@@ -60,6 +60,10 @@ class Run:
     def locked(self) -> Iterator["Run"]:
         """Be the folder's only writer. The system ends the lock with its process, however that dies."""
         self.folder.mkdir(parents=True, exist_ok=True)
+        if links := sorted(path for path in self.folder.iterdir() if path.is_symlink() and path.is_file()):
+            raise InputError(
+                f"{links[0]}: a link, whose target training would change; copy the run with cp -rL"
+            )
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(filelock.FileLock(self.folder / _LOCK, timeout=0))

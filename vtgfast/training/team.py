@@ -53,7 +53,8 @@ class Team:
         if self.size == 1:
             return devices.pick_device(name)
         wanted = str(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        if wanted.startswith("cuda:") and wanted != f"cuda:{self.local_rank}" and self.local_rank:
+        neighbours = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1
+        if wanted.startswith("cuda:") and wanted != f"cuda:{self.local_rank}" and neighbours:
             raise InputError(f"--device {name}: each process needs a GPU of its own; give --device cuda")
         return devices.pick_device(f"cuda:{self.local_rank}" if wanted == "cuda" else wanted)
 
