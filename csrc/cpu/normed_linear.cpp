@@ -55,7 +55,7 @@ class Dropout {
   VTGFAST_INLINE Vec operator()(Vec x, int64_t c, int lanes) const {
     if (!bits_) return x;
     const int32_t bits = (bits_[c >> 3] >> (c & 7)) | (lanes > 8 ? bits_[(c >> 3) + 1] << 8 : 0);
-    return (bits & (1 << lane_numbers())) != 0 ? x * scale_ : Vec{};
+    return (bits & ((Ints{} + 1) << lane_numbers())) != 0 ? x * scale_ : Vec{};
   }
 
  private:

@@ -118,7 +118,16 @@ def test_the_same_wheel_with_another_torch(wheel, environment, version):
         environment.pip("install", "--no-compile", wheel, f"torch=={version}", "hypothesis", "pytest")
         assert assert_complete(environment)["versions"]["torch"].startswith(version)
         copy_source(environment.cwd, only=("tests/", "pyproject.toml"))
-        tests = ("tests/ops", "tests/cpu", "tests/nn", "-k", "not triton")
+        runs = (f"tests/training/test_{name}.py" for name in ("resume", "distributed", "stored_runs"))
+        tests = (
+            "tests/ops",
+            "tests/cpu",
+            "tests/nn",
+            "tests/stress/test_forks.py",
+            *runs,
+            "-k",
+            "not triton",
+        )
         print(environment.python("-m", "pytest", "-q", "-rf", *tests).stdout)
     finally:
         shutil.rmtree(environment.prefix)

@@ -32,7 +32,8 @@ _UNORDERED_SUMS = ("word_gate", "codebook_assign", "soft_assign", "conv_pyramid"
 
 
 class _Request(threading.local):
-    name: str | None = None
+    def __init__(self) -> None:
+        self.name: str | None = None  # not a class attribute, which torch 2.11 would compile in as a constant
 
 
 request = _Request()
