@@ -123,7 +123,7 @@ def test_the_same_wheel_with_another_torch(wheel, environment, version):
             "tests/ops",
             "tests/cpu",
             "tests/nn",
-            "tests/stress/test_forks.py",
+            "tests/stress/test_fork.py",
             *runs,
             "-k",
             "not triton",
