@@ -90,7 +90,7 @@ def test_a_compiled_function_follows_use_backend():
     for name in ("cpu", "reference"):
         with vtgfast.use_backend(name):
             assert compiled(scores).item() == 5
-        assert repr(name) in graphs[-1]
+        assert f"'{name}@" in graphs[-1]
 
 
 def test_ops_without_the_forced_back_end_keep_auto():
@@ -167,3 +167,27 @@ def test_importing_loads_neither_the_gpu_compiler_nor_the_training_layer():
     assert not loaded & {f"vtgfast.{layer}" for layer in layers}
     packages = {name.partition(".")[0] for name in loaded} - set(sys.stdlib_module_names)
     assert packages <= {"vtgfast", "torch", "numpy"}
+
+
+@pytest.mark.parametrize("change", ["release", "variable"])
+def test_the_compilers_cache_serves_no_graph_of_another_installation(monkeypatch, change):
+    """The cache's key is the graph that it is handed."""
+    graphs = []
+
+    def record(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    def trace():
+        torch._dynamo.reset()
+        torch.compile(vtgfast.span_argmax, backend=record, fullgraph=True)(torch.ones(1, 3), torch.ones(1, 3))
+
+    monkeypatch.delenv("VTGFAST_BACKEND", raising=False)
+    trace()
+    trace()
+    if change == "release":
+        monkeypatch.setattr(backends, "STAMP", "another")
+    else:
+        monkeypatch.setenv("VTGFAST_BACKEND", "reference")
+    trace()
+    assert graphs[0] == graphs[1] != graphs[2]

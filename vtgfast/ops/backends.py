@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import torch
 
 from vtgfast.ops import native
+from vtgfast.ops.stamp import STAMP
 
 BACKENDS = ("auto", "reference", "cpu", "triton", "cuda")
 
@@ -50,8 +51,16 @@ def use_backend(name: str) -> Iterator[None]:
         request.name = previous
 
 
+def requested() -> str | None:
+    """What an op passes on for `choose`. For a compiler, what else decides the choice follows an @."""
+    if not torch.compiler.is_compiling():
+        return request.name
+    return f"{request.name or ''}@{os.environ.get('VTGFAST_BACKEND', '')}@{STAMP}"
+
+
 def choose(op: str, device: torch.device, dtype: torch.dtype, requested: str | None = None) -> str:
     """The back end for one call. With nothing `requested`, VTGFAST_BACKEND decides, else `auto`."""
+    requested = requested and requested.partition("@")[0]
     name = requested or os.environ.get("VTGFAST_BACKEND") or "auto"
     if name != "auto":
         _require(name, "backend" if requested else "VTGFAST_BACKEND")

@@ -47,7 +47,7 @@ def bilstm(
         source = _check_source(source, x)
     checked = checks.lengths("lengths", lengths, x if source is None else source)
     rate = checks.fraction("dropout", dropout)
-    return _bilstm(x, checked, weights, rate, training, backends.request.name, source)
+    return _bilstm(x, checked, weights, rate, training, backends.requested(), source)
 
 
 def _check_source(source: object, x: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ def codebook_assign(
 
     Shapes: z [B, T, D]; codebook [K, C]; weight [D, C], or None if C is D; bias [D]; mask [B, T].
     """
-    *rest, indices = _codebook_assign(*check_codes(z, codebook, weight, bias, mask), backends.request.name)
+    *rest, indices = _codebook_assign(*check_codes(z, codebook, weight, bias, mask), backends.requested())
     return Assignment(indices, *rest)
 
 

@@ -34,7 +34,7 @@ def conv_pyramid(x: Tensor, levels: Levels, *, lengths: Tensor | None = None) ->
     lengths = checks.lengths("lengths", lengths, x)
     if lengths is not None and lengths.device != x.device:
         lengths = lengths.to(x.device)
-    features, mask = _conv_pyramid(x, lengths, parameters, depths, backends.request.name)
+    features, mask = _conv_pyramid(x, lengths, parameters, depths, backends.requested())
     return Pyramid(features, mask, tuple([x.shape[1] // 2**depth for depth in depths]))
 
 

@@ -53,7 +53,7 @@ def normed_linear(
     if keep is None and dropout:
         keep, dropout = draw_keep(shape, dropout, x.device)
     inputs = x, norm_weight, norm_bias, weight, bias, extra, keep, checks.mask("mask", mask, x)
-    backend = "reference" if x.dtype == torch.float64 else backends.request.name
+    backend = "reference" if x.dtype == torch.float64 else backends.requested()
     return _normed_linear(*inputs, relu, dropout, backend)
 
 

@@ -25,7 +25,7 @@ def soft_assign(
     mask [B, T].
     """
     inputs = check_codes(z, codebook, weight, bias, mask)
-    return _soft_assign(*inputs, checks.positive("temperature", temperature), backends.request.name)
+    return _soft_assign(*inputs, checks.positive("temperature", temperature), backends.requested())
 
 
 def _reference(*arguments: Any) -> tuple[Tensor]:

@@ -23,7 +23,7 @@ def span_argmax(
 
     Shapes: start, end and mask [B, T]; each result [B].
     """
-    return Spans(*_span_argmax(*check_spans(start, end, mask, max_length, strict), backends.request.name))
+    return Spans(*_span_argmax(*check_spans(start, end, mask, max_length, strict), backends.requested()))
 
 
 def check_spans(

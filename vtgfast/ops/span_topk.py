@@ -28,7 +28,7 @@ def span_topk(
     spans = check_spans(start, end, mask, max_length, strict)
     if nms_iou is not None:
         nms_iou = checks.fraction("nms_iou", nms_iou)
-    return Spans(*_span_topk(*spans, checks.axis_length("k", k), nms_iou, backends.request.name))
+    return Spans(*_span_topk(*spans, checks.axis_length("k", k), nms_iou, backends.requested()))
 
 
 def _reference(*arguments: Any) -> Spans:

@@ -32,7 +32,7 @@ def temporal_nms(
     # Mixed precision often gives half scores beside float32 times.
     dtype = torch.promote_types(windows.dtype, scores.dtype)
     inputs = windows.to(dtype), scores.to(dtype), checks.mask("mask", mask, windows)
-    return Ranking(*_temporal_nms(*inputs, checks.fraction("iou", iou), method, backends.request.name))
+    return Ranking(*_temporal_nms(*inputs, checks.fraction("iou", iou), method, backends.requested()))
 
 
 def _reference(windows: Tensor, scores: Tensor, mask: Tensor | None, iou: float, method: str) -> Ranking:

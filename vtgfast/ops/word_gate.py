@@ -43,7 +43,7 @@ def word_gate(
         checks.optional_features("b_g", b_g, (width,), frames),
         checks.mask("frame_mask", frame_mask, frames),
         checks.mask("word_mask", word_mask, words),
-        backends.request.name,
+        backends.requested(),
     )
 
 
