@@ -112,6 +112,8 @@ def at_least_one(name: str, value: object) -> int:
 
 
 def flag(name: str, value: object) -> bool:
+    if type(value) is bool:
+        return value
     if isinstance(value, Tensor) or value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)

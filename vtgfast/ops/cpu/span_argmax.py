@@ -3,7 +3,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vtgfast.ops.cpu.handover import call
+from vtgfast.ops import native
+from vtgfast.ops.cpu.handover import capsules
 from vtgfast.ops.fused import Tensors
 
 
@@ -21,4 +22,7 @@ def allocate(
 def forward(
     inputs: Tensors, outputs: list[Tensor], saved: list[Tensor], max_length: int | None, strict: bool
 ) -> None:
-    call("span_argmax", (inputs, outputs), max_length, strict)
+    # Not through `handover.call`: this op is so short that the detour shows.
+    native.module().cpu.span_argmax(
+        capsules(inputs), capsules(outputs), max_length, strict, torch.get_num_threads()
+    )
