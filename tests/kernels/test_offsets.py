@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.kernels.test_compile import OPS
 from tests.stress import huge
 from tests.support import interpreter
 
@@ -23,16 +24,6 @@ pytestmark = [
     pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter"),
     pytest.mark.filterwarnings("ignore:::triton.runtime.interpreter"),
 ]
-
-_OPS = (
-    "word_gate",
-    "codebook_assign",
-    "soft_assign",
-    "conv_pyramid",
-    "span_argmax",
-    "span_topk",
-    "temporal_nms",
-)
 
 
 def _calls(B, T=256, N=16, D=64, K=64):
@@ -128,7 +119,7 @@ def _both_passes(op, programs, **sizes):
             module.backward(inputs, saved, grads, [True] * len(inputs), *options)
 
 
-@pytest.mark.parametrize("op", _OPS)
+@pytest.mark.parametrize("op", OPS)
 def test_a_huge_batch(op):
     _both_passes(op, 2, B=2**18)
 
@@ -137,8 +128,8 @@ def test_a_huge_batch(op):
 @pytest.mark.parametrize(
     ("op", "sizes"),
     [
-        *((op, {"B": 2**18}) for op in _OPS),
-        *((op, {"B": 1, "T": 2**26}) for op in _OPS[:4]),
+        *((op, {"B": 2**18}) for op in OPS),
+        *((op, {"B": 1, "T": 2**26}) for op in OPS[:4]),
         ("word_gate", {"B": 2**10, "T": 4, "N": 2**16}),
         ("word_gate", {"B": 1, "T": 2**16, "N": 2**16}),
         *((op, {"B": 1, "K": 2**26}) for op in ("codebook_assign", "soft_assign")),

@@ -35,9 +35,11 @@ def run(arguments: argparse.Namespace) -> int:
         outcome = training.train(arguments.recipe, **given, **common.training_data(arguments))
     except RepeatedError:
         return 2
-    if Team.of_this_process().leads and arguments.json:
+    if not Team.of_this_process().leads:
+        return 0
+    if arguments.json:
         common.print_json(dataclasses.asdict(outcome))
-    elif Team.of_this_process().leads:
+    else:
         _print(outcome)
     return 0
 

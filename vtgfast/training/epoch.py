@@ -3,7 +3,7 @@
 import itertools
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -60,10 +60,10 @@ def validate(trainer: Trainer, dataset: Dataset) -> dict[str, float]:
     team, recipe = trainer.team, trainer.recipe
     part = slice(team.rank, None, team.size)
     parts = team.gather(decode_crops(trainer.result, dataset, recipe, trainer.device, part=part))
-    return team.lead(lambda: _score(list(itertools.chain(*parts)), dataset, recipe))
+    return team.lead(lambda: _score(itertools.chain(*parts), dataset, recipe))
 
 
-def _score(decoded: Sequence[Decoded], dataset: Dataset, recipe: Recipe) -> dict[str, float]:
+def _score(decoded: Iterable[Decoded], dataset: Dataset, recipe: Recipe) -> dict[str, float]:
     predictions = [answer.prediction for answer in join_crops(decoded, dataset, recipe)]
     scores = PROTOCOLS[recipe.protocol].score(predictions, dataset.queries)
     if recipe.metric not in scores:

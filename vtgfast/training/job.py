@@ -12,6 +12,7 @@ from vtgfast.data.files import PathLike
 from vtgfast.data.sources import Sources
 from vtgfast.training.board import has_tensorboard
 from vtgfast.training.checkpoint import Checkpoint, recipe_keys
+from vtgfast.training.preparation import absolute_path
 from vtgfast.training.recipe import Recipe, load_recipe
 from vtgfast.training.run import Run
 
@@ -41,7 +42,7 @@ def plan(
     held: contextlib.ExitStack,
 ) -> Job:
     """A run that resumes is locked for as long as `held` is open."""
-    run, init = None if out is None else Run(out), None if init is None else str(Path(init).absolute())
+    run, init = None if out is None else Run(out), None if init is None else absolute_path(init)
     if resume and run is None:
         raise InputError("--resume needs --out, the run to carry on")
     if resume and run is not None and run.exists:

@@ -25,7 +25,7 @@ from vtgfast.training.checkpoint import Checkpoint, Epoch, best_epoch, recipe_ke
 from vtgfast.training.environment import instruction_set
 from vtgfast.training.epoch import Losses
 from vtgfast.training.feature_kind import FeatureKind
-from vtgfast.training.fingerprint import difference, fingerprint
+from vtgfast.training.fingerprint import difference
 from vtgfast.training.job import Job, require_same_recipe
 from vtgfast.training.matcher import save_matcher
 from vtgfast.training.preparation import Data, synthetic_sources
@@ -86,7 +86,7 @@ class Keeper:
         shutil.rmtree(folder, ignore_errors=True)  # what a stopped start wrote of it
         return synthetic_sources(folder, self.job.recipe)
 
-    def checkpoint(self, data: Data) -> Checkpoint | None:
+    def checkpoint(self, fingerprint: dict[str, Any]) -> Checkpoint | None:
         """Where to go on from. Nothing is written before these checks have passed."""
         if not self.described:
             return None
@@ -96,20 +96,27 @@ class Keeper:
             require_same_recipe(run, found.recipe, recipe)  # recipe.toml may have been edited
             if recipe.epochs < (done := len(found.history)):
                 raise InputError(f"{run.folder}: {done} epochs are done, so epochs cannot be {recipe.epochs}")
-        if what := difference(fingerprint(data), self.described.get("fingerprint", {})):
+        if what := difference(fingerprint, self.described.get("fingerprint", {})):
             raise InputError(f"{run.folder}: the {what} differ from those the run began with")
         return found
 
     def describe_domains(self) -> None:
         self._describe(self.run, {"domains": self.domains}, self.job.sources)
 
-    def begin(self, sources: Sources, data: Data, trainer: Trainer, found: Checkpoint | None) -> None:
+    def begin(
+        self,
+        sources: Sources,
+        data: Data,
+        fingerprint: dict[str, Any],
+        trainer: Trainer,
+        found: Checkpoint | None,
+    ) -> None:
         """Write all but the weights, or mend what a stop left half done."""
         run = self.run
         with self._explaining():
             if not self.described:
                 self._record_data(sources, data)
-            manifest = _manifest(data, trainer)
+            manifest = _manifest(data, fingerprint, trainer)
             if self.described and found is not None and len(found.history) == self.job.recipe.epochs:
                 manifest = self.described  # no epoch is left, so how it was trained still stands
             self._describe(run, manifest, sources)
@@ -169,7 +176,7 @@ class Keeper:
             raise OSError(error.errno, reason, error.filename or str(self.run.folder)) from None
 
 
-def _manifest(data: Data, trainer: Trainer) -> dict[str, Any]:
+def _manifest(data: Data, fingerprint: dict[str, Any], trainer: Trainer) -> dict[str, Any]:
     kind = kind_of(data.text_source)
     return {
         "features": dataclasses.asdict(FeatureKind.of(data.train.videos)),
@@ -178,8 +185,8 @@ def _manifest(data: Data, trainer: Trainer) -> dict[str, Any]:
             "width": data.text.width,
             "encoder": data.text_source if kind == "encoder" else None,
         },
-        "fingerprint": fingerprint(data),
-        "parameters": sum(weight.numel() for weight in trainer.model.parameters()),
+        "fingerprint": fingerprint,
+        "parameters": trainer.parameter_count,
         "device": str(trainer.device),
         "processes": trainer.team.size,
         "precision": trainer.precision,

@@ -44,9 +44,10 @@ class Loop:
         known = team.lead(self._known_text)
         self.sources = self.job.sources or team.each(lambda: self._synthetic_sources(held))
         self.data = team.each(lambda: load_data(self.sources, self.recipe, device, known))
+        self.fingerprint = team.each(lambda: fingerprint(self.data))
         if team.size > 1:
             self._require_same_data()
-        self.checkpoint = team.lead(lambda: keeper.checkpoint(self.data))
+        self.checkpoint = team.lead(lambda: keeper.checkpoint(self.fingerprint))
         self.model, rng = build_model(self.recipe, self.data, device)
         if self.checkpoint is None:
             self.model.load_state_dict(team.lead(lambda: self._first_weights(self.model, rng)))
@@ -70,7 +71,7 @@ class Loop:
         trainer = Trainer(self.model, self.recipe, steps, self.device, self.team)
         if found is not None:
             trainer.restore(found.state)
-        self.team.lead(lambda: self.keeper.begin(self.sources, self.data, trainer, found))
+        self.team.lead(lambda: self.keeper.begin(self.sources, self.data, self.fingerprint, trainer, found))
         self.team.lead(lambda: self._announce(trainer))
         return trainer, [] if found is None else found.history
 
@@ -89,7 +90,7 @@ class Loop:
         return synthetic_sources(Path(held.enter_context(tempfile.TemporaryDirectory())), self.recipe)
 
     def _require_same_data(self) -> None:
-        first, *others = self.team.gather(fingerprint(self.data))
+        first, *others = self.team.gather(self.fingerprint)
         for rank, theirs in enumerate(others, 1):
             if what := difference(first, theirs):
                 raise self.team.common(InputError(f"rank {rank}: the {what} differ from those of rank 0"))
@@ -111,12 +112,11 @@ class Loop:
 
     def _announce(self, trainer: Trainer) -> None:
         data, kind = self.data, "synthetic " if self.sources.synthetic else ""
-        parameters = sum(weight.numel() for weight in trainer.model.parameters())
         place = f"{self.device}" + (f", in {self.team.size} processes" if self.team.size > 1 else "")
         chosen = backends.describe(self.device)
         sizes = f"{len(data.train):,} {kind}training queries, {len(data.val):,} for validation"
         log.info("%s: %s", self.keeper.run.folder, sizes)
-        log.info(f"{parameters:,} parameters in {trainer.precision} on {place}")
+        log.info(f"{trainer.parameter_count:,} parameters in {trainer.precision} on {place}")
         log.info("back ends: %s", ", ".join(f"{op} {backend}" for op, backend in chosen.items()))
 
     def _finish(self, history: list[Epoch]) -> Outcome:

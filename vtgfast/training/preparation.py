@@ -66,18 +66,18 @@ def given_sources(
 ) -> Sources | None:
     """The data that the arguments name, with absolute paths; None if they name none."""
     folders = tuple(os.path.join(os.getcwd(), path) for path in each_path(features))
-    tables = tuple(map(_absolute, each_path(durations)))
+    tables = tuple(map(absolute_path, each_path(durations)))
     if train is None and val is None and not folders and not tables and text is None and fps is None:
         return None
     if train is None or not folders:
         raise InputError("your own data needs both --train and --features")
     if text is not None:
-        text = os.fspath(text) if is_hub_name(os.fspath(text)) else _absolute(text)
-    val = None if val is None else _absolute(val)
-    return Sources(_absolute(train), folders, val, text, fps, durations=tables)
+        text = os.fspath(text) if is_hub_name(os.fspath(text)) else absolute_path(text)
+    val = None if val is None else absolute_path(val)
+    return Sources(absolute_path(train), folders, val, text, fps, durations=tables)
 
 
-def _absolute(path: PathLike) -> str:
+def absolute_path(path: PathLike) -> str:
     """Unlike `os.path.abspath`, leaves ".." for the system, which follows a link before it."""
     return str(Path(path).absolute())
 

@@ -63,9 +63,7 @@ class Team:
         """Connect to the others, unless the caller has. Meanwhile only the leader logs."""
         if self.size > 1 and not distributed.is_initialized():
             backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-            distributed.init_process_group(
-                backend, store=self._fresh_store(), rank=self.rank, world_size=self.size, timeout=_PATIENCE
-            )
+            self.connect(backend, _PATIENCE)
             atexit.register(_leave)
         logger = logging.getLogger("vtgfast")
         level = logger.level
@@ -75,13 +73,13 @@ class Team:
         finally:
             logger.setLevel(level)
 
-    def _fresh_store(self) -> "distributed.Store":
-        """A part of torchrun's store that holds nothing yet.
+    def connect(self, backend: str, patience: datetime.timedelta) -> None:
+        """Make the process group, in a part of torchrun's store that holds nothing yet.
 
         The store outlives a restart, and ranks that read their dead peers' addresses from it hang. So each
         rank asks the leader for a new prefix, under a token that no earlier rank has used.
         """
-        store = next(distributed.rendezvous("env://", timeout=_PATIENCE))[0]
+        store = next(distributed.rendezvous("env://", timeout=patience))[0]
         token = secrets.token_hex(8)
         if self.leads:
             while store.add(f"{token}/ranks", 0) < self.size - 1:
@@ -92,7 +90,10 @@ class Team:
             store.set(f"vtgfast/{self.rank}", token)
             token = store.get(token).decode()
             store.add(f"{token}/ranks", 1)
-        return distributed.PrefixStore(token, store)
+        fresh = distributed.PrefixStore(token, store)
+        distributed.init_process_group(
+            backend, store=fresh, rank=self.rank, world_size=self.size, timeout=patience
+        )
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, in their order."""

@@ -47,6 +47,10 @@ class Trainer:
         self.scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=self.precision == "fp16")
 
     @property
+    def parameter_count(self) -> int:
+        return sum(weight.numel() for weight in self._weights)
+
+    @property
     def learning_rate(self) -> float:
         """Of the next step."""
         dropped = 0 < self.recipe.drop_after <= self.steps // self.steps_per_epoch

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import distributed
 
+from vtgfast.training.team import Team
 from vtgfast.video.extraction import Extraction
 
 _PATIENCE = datetime.timedelta(days=20)  # one rank may have a video of any length left
@@ -59,7 +60,7 @@ def joined() -> Iterator[Group]:
     elif "MASTER_ADDR" not in os.environ:
         yield Group(int(rank), int(size))
     else:
-        distributed.init_process_group("gloo", timeout=_PATIENCE)
+        Team(int(rank), int(size)).connect("gloo", _PATIENCE)
         try:
             yield Group(int(rank), int(size), connected=True)
         finally:
