@@ -16,8 +16,8 @@ from benchmarks.lengths import small_charades
 from benchmarks.plain_models import plain_copy, published_copy
 from vtgfast.data.batch import collate
 from vtgfast.training import load_recipe
-from vtgfast.training.preparation import CPU, given_sources, load_data
-from vtgfast.training.steps import epoch_steps
+from vtgfast.training.batches import epoch_steps
+from vtgfast.training.datasets import CPU, given_sources, load_data
 from vtgfast.training.trainer import Trainer
 
 

@@ -15,9 +15,10 @@ import numpy as np
 import torch
 
 from vtgfast.data.batch import Batch, collate
-from vtgfast.training import Recipe, devices, load_recipe
-from vtgfast.training.inference import WINDOWS
+from vtgfast.runs.inference import WINDOWS
+from vtgfast.training import Recipe, load_recipe
 from vtgfast.training.trainer import Trainer
+from vtgfast.utils import devices
 
 BASELINES = {
     "shuffle-charades-cd": "span-charades-cd",

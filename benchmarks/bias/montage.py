@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vtgfast.data.words import tokenize
+from vtgfast.data.text.words import tokenize
 
 SLOTS = 4  # clips in a spliced video
 SHORTEST = 2  # frames in a clip

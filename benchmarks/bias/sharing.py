@@ -12,8 +12,9 @@ import torch
 
 from benchmarks.bias.cost import ratio, seconds
 from vtgfast.data.batch import Batch, Repeats, collate
-from vtgfast.training import Recipe, devices, load_recipe
-from vtgfast.training.inference import WINDOWS
+from vtgfast.runs.inference import WINDOWS
+from vtgfast.training import Recipe, load_recipe
+from vtgfast.utils import devices
 
 RECIPES = ["span-charades-sta", "span", "mq", "mq-charades-sta"]
 

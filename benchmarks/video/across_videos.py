@@ -8,10 +8,10 @@ import argparse
 import numpy as np
 
 from vtgfast.data import Query
+from vtgfast.runs.folder import Run
+from vtgfast.runs.matcher import Matcher
 from vtgfast.training import LoadedRun
-from vtgfast.training.matcher import Matcher
-from vtgfast.training.run import Run
-from vtgfast.video.trained import Trained, by_matcher
+from vtgfast.video.search.trained import TrainedSearch, by_matcher
 
 VIDEOS = 20
 
@@ -33,7 +33,9 @@ def main():
             [np.log(answer.prediction.scores[0]) + answer.evidence for answer in run.infer(dataset)]
         )
         ranks["the model's scores"].append((own[1:] >= own[0]).sum())
-        order = dict.fromkeys(hit.video for hit in Trained(run, dataset, by_matcher(matcher, dataset)).hits())
+        order = dict.fromkeys(
+            hit.video for hit in TrainedSearch(run, dataset, by_matcher(matcher, dataset)).hits()
+        )
         ranks["find"].append(list(order).index(0))
     for name, found in ranks.items():
         first, five = (100 * np.mean(np.array(found) < top) for top in (1, 5))

@@ -15,9 +15,11 @@ import numpy as np
 import torch
 from torch.nn.functional import normalize
 
-from vtgfast.data.store import Encoding, Store, is_store
-from vtgfast.video import Library, records, search, writing
-from vtgfast.video.source_file import SourceFile
+from vtgfast.data.features.store import Encoding, Store, is_store
+from vtgfast.video import Library
+from vtgfast.video.extraction import records, writing
+from vtgfast.video.extraction.source_file import SourceFile
+from vtgfast.video.search import library as search
 
 WIDTH = 768
 SCENE = 8  # frames that look alike
@@ -54,7 +56,7 @@ def main():
     single, vector = half.float(), normalize(torch.randn(WIDTH), dim=0)
 
     encoder = mock.Mock(sentence=lambda text: vector)  # the text is already encoded
-    with mock.patch.object(search, "Encoder", return_value=encoder):
+    with mock.patch.object(search, "open_encoder", return_value=encoder):
         began = time.perf_counter()
         best = (library := Library(store.folder)).find("a query", top=10)[0]
         print(f"{count:,} videos, {len(half):,} frames; first query {time.perf_counter() - began:.1f} s")

@@ -6,12 +6,12 @@ from vtgfast.data import (
     InputError,
     Prediction,
     Query,
-    limits,
     read_predictions,
     read_queries,
     write_predictions,
     write_queries,
 )
+from vtgfast.utils import limits
 
 ROWS = [
     {"qid": 7, "query": "A cook slices a crêpe.", "duration": 30, "vid": "a", "relevant_windows": [[4, 8.5]]},
@@ -133,7 +133,8 @@ def test_an_exact_repeat_counts_once(tmp_path, caplog):
     [
         (b"PK\x03\x04rest", "workbook"),
         (b"\x1f\x8b\x08", "compressed"),
-        (TEXT.replace("crêpe", "блинчик").encode("cp1251"), "save it as UTF-8"),
+        (b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1" + bytes(99), "workbook"),
+        ("{\\rtf1\\ansi a,1,2,a door}", "rich text"),
         (TEXT.encode("utf-16")[:-1], "save it as UTF-8"),
         (TEXT[:-20], "line 2: not valid JSON"),
         (TEXT + "\0" * 9, "line 3: a NUL"),

@@ -15,9 +15,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.stores import write_store
-from vtgfast.data import InputError, Query, cache, streams
-from vtgfast.data.features import FeatureOptions, VideoFeatures
-from vtgfast.data.tokens import read_tokens
+from vtgfast.data import InputError, Query
+from vtgfast.data.features import cache, streams
+from vtgfast.data.features.videos import FeatureOptions, VideoFeatures
+from vtgfast.data.text.tokens import read_tokens
 
 FRAMES = np.arange(12, dtype=np.float32).reshape(4, 3)
 KINDS = ["npy", "fortran.npy", "big-endian.npy", "npz", "deflated.npz", "pt", "old.pt", "safetensors", "h5"]

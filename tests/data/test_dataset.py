@@ -4,8 +4,8 @@ import torch
 
 from vtgfast.data import InputError, Query
 from vtgfast.data.dataset import Dataset, hold_out, without_lost_windows
-from vtgfast.data.features import FeatureOptions, VideoFeatures
-from vtgfast.data.words import TextOptions, Vocabulary
+from vtgfast.data.features.videos import FeatureOptions, VideoFeatures
+from vtgfast.data.text.words import TextOptions, Vocabulary
 
 CPU = torch.device("cpu")
 

@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vtgfast.data import InputError, Query, cache
-from vtgfast.data.features import FeatureOptions, VideoFeatures
+from vtgfast.data import InputError, Query
+from vtgfast.data.features import cache
+from vtgfast.data.features.videos import FeatureOptions, VideoFeatures
 
 FRAMES = np.arange(10, dtype=np.float16).reshape(5, 2)
 

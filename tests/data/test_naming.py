@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vtgfast.data import InputError
-from vtgfast.data.naming import Names
+from vtgfast.data.labels.naming import Names
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from vtgfast.data import Query
-from vtgfast.data.rates import Timing
+from vtgfast.data.features.rates import Timing
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from vtgfast.data import Query, read_queries, write_queries
-from vtgfast.data.ratings import Ratings
+from vtgfast.data.labels.ratings import Ratings
 
 RATINGS = {
     "qvhighlights": Ratings("qvhighlights", (1, 2), ((4, 4, 1), (0, 1, 2))),

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 from benchmarks.streaming import CASES, measure
-from vtgfast.data import Query, cache, streams
+from vtgfast.data import Query
 from vtgfast.data.dataset import Dataset
-from vtgfast.data.features import FeatureOptions, VideoFeatures
-from vtgfast.data.tokens import read_tokens
-from vtgfast.data.words import TextOptions
+from vtgfast.data.features import cache, streams
+from vtgfast.data.features.videos import FeatureOptions, VideoFeatures
+from vtgfast.data.text.tokens import read_tokens
+from vtgfast.data.text.words import TextOptions
 
 
 def peak_of_a_pass(folder, videos, frames):

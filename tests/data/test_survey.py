@@ -3,7 +3,7 @@ import pytest
 
 from tests.support.stores import write_store
 from vtgfast.data import InputError, Query
-from vtgfast.data.lengths import with_durations
+from vtgfast.data.features.videos import with_durations
 from vtgfast.data.survey import survey
 
 GOOD = np.ones((20, 2))

@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from vtgfast.data import InputError, Query
-from vtgfast.data.words import TextOptions, Vocabulary, read_glove, tokenize
+from vtgfast.data.text.glove import read_glove
+from vtgfast.data.text.words import TextOptions, Vocabulary, tokenize
 
 GLOVE = "a 1 2\nopens name@host 9 9\ndoor 3 4\nopens 5 6e0\ncafé -7 8\n"
 
@@ -80,6 +81,11 @@ def test_new_words_come_from_the_same_vectors(glove):
 )
 def test_any_vectors_come_back_however_they_were_saved(tmp_path_factory, vectors, encoding, ending, gap):
     path = tmp_path_factory.mktemp("glove") / "glove.txt"
+    if encoding == "cp1252":  # only its language tells such a file, so its accents come in real words
+        vectors = {word.replace("é", ""): vector for word, vector in vectors.items() if word.strip("é")}
+        vectors |= dict.fromkeys(
+            ["le", "café", "est", "fermé", "après", "déjeuner", "très", "tôt"], (1, 2, 3)
+        )
     path.write_bytes(ending.join(gap.join([w, *map(repr, v)]) for w, v in vectors.items()).encode(encoding))
     assert {word: tuple(v.tolist()) for word, v in read_glove(path, vectors)[0].items()} == vectors
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from vtgfast.data import Prediction, Query
-from vtgfast.data.ratings import Ratings
+from vtgfast.data.labels.ratings import Ratings
 from vtgfast.metrics import PROTOCOLS
 
 

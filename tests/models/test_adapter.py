@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from vtgfast.models.mq.adapter import Adapter
-from vtgfast.models.mq.options import MQOptions
+from vtgfast.models.mq.model import MQOptions
 
 
 @pytest.mark.parametrize("time_features", [True, False])

@@ -8,7 +8,7 @@ import torch
 from tests.training.small import small, small_data
 from vtgfast.data.batch import Repeats
 from vtgfast.training import load_recipe
-from vtgfast.training.preparation import given_sources, load_data
+from vtgfast.training.datasets import given_sources, load_data
 
 
 @pytest.mark.parametrize(

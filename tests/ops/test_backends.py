@@ -186,7 +186,7 @@ def test_the_compilers_cache_serves_no_graph_of_another_installation(monkeypatch
     trace()
     trace()
     if change == "release":
-        monkeypatch.setattr(backends, "STAMP", "another")
+        monkeypatch.setattr(backends, "BUILD_ID", "another")
     else:
         monkeypatch.setenv("VTGFAST_BACKEND", "reference")
     trace()

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from vtgfast.data.pretrained import unshadow_kernels
 from vtgfast.data.synthetic import FILLERS, NOUNS, VERBS
+from vtgfast.data.text.pretrained import unshadow_kernels
 
 
 def save_encoder(folder):

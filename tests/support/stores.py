@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 
-from vtgfast.data import store
+from vtgfast.data.features import store
 
 
 def write_store(folder, videos, *, encoder="owner/model", fingerprint="one", fps=1.0, spare_seconds=0.0):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from vtgfast.data.pretrained import unshadow_kernels
+from vtgfast.data.text.pretrained import unshadow_kernels
 
 av = pytest.importorskip("av", reason="needs the video extra")
 

@@ -15,8 +15,8 @@ import torch
 from tests.training.small import MODEL, MQ, small_data
 from vtgfast.data import InputError
 from vtgfast.models import SpanModel
-from vtgfast.training import epoch, train
-from vtgfast.training.tensor_files import save_tensors
+from vtgfast.runs.tensor_files import save_tensors
+from vtgfast.training import loop, train
 
 # Nothing is drawn, and every loss is a mean over queries. At its usual epsilon, Adam would magnify the
 # rounding in gradients that are truly 0.
@@ -41,7 +41,7 @@ def own_data(folder):
 def main(folder, rank):
     (folder / str(rank)).mkdir()
     os.chdir(folder / str(rank))
-    data, found, validate = own_data(folder / f"data{rank}"), {}, epoch.validate
+    data, found, validate = own_data(folder / f"data{rank}"), {}, loop.validate
 
     def attempt(name, recipe, settings, **given):
         def watched(trainer, dataset):
@@ -50,7 +50,7 @@ def main(folder, rank):
             return validate(trainer, dataset)
 
         try:
-            with mock.patch.object(epoch, "validate", watched):
+            with mock.patch.object(loop, "validate", watched):
                 found[name] = dataclasses.asdict(train(recipe, settings=settings, **{"out": name} | given))
         except InputError as error:
             found[name] = str(error)

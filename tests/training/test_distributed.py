@@ -16,13 +16,14 @@ from tests.training import ranks
 from tests.training.small import as_arguments, small_data
 from vtgfast.data import InputError
 from vtgfast.metrics import evaluate
-from vtgfast.training import devices, load_recipe, predict, train
-from vtgfast.training.preparation import CPU, build_trainer, given_sources, load_data
-from vtgfast.training.run import Run
-from vtgfast.training.steps import epoch_steps, steps_per_epoch
-from vtgfast.training.team import Team
-from vtgfast.training.tensor_files import load_tensors
-from vtgfast.training.trainer import under
+from vtgfast.runs.folder import Run
+from vtgfast.runs.tensor_files import load_tensors, under
+from vtgfast.training import load_recipe, predict, train
+from vtgfast.training.batches import epoch_steps, steps_per_epoch
+from vtgfast.training.datasets import CPU, given_sources, load_data
+from vtgfast.training.initialization import new_trainer
+from vtgfast.training.ranks import Ranks
+from vtgfast.utils import devices
 
 pytestmark = pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
 PATIENCE = 300  # seconds, after which a launch counts as hung
@@ -155,13 +156,13 @@ def test_the_ranks_share_out_each_step(data, size, batch_size, accumulate):
     seen, count = [], 0
     with torch.random.fork_rng([]):
         for steps in zip(
-            *(epoch_steps(recipe, dataset, 1, CPU, Team(r, size)) for r in range(size)), strict=True
+            *(epoch_steps(recipe, dataset, 1, CPU, Ranks(r, size)) for r in range(size)), strict=True
         ):
-            hands = [pair for step in steps for pair in zip(step.batches, step.shares, strict=True)]
+            parts = [pair for step in steps for pair in zip(step.batches, step.shares, strict=True)]
             assert all(1 <= len(step.shares) <= accumulate for step in steps)
-            assert max(len(hand) for hand, _ in hands) <= np.ceil(batch_size / size)
-            assert sum(share for _, share in hands) == pytest.approx(1)
-            seen += [query for hand, share in hands if share for query in hand]
+            assert max(len(part) for part, _ in parts) <= np.ceil(batch_size / size)
+            assert sum(share for _, share in parts) == pytest.approx(1)
+            seen += [query for part, share in parts if share for query in part]
             count += 1
     assert sorted(seen) == list(range(36))
     assert count == steps_per_epoch(recipe, dataset)
@@ -267,7 +268,7 @@ def test_the_documented_losses_depend_on_how_a_batch_is_split(
     given = small_data(tmp_path, layers=recipe.features.layers)
     loaded = load_data(given_sources(fps=None, **given), recipe)
     with torch.random.fork_rng([]):
-        model = build_trainer(recipe, loaded, CPU).model.eval()
+        model = new_trainer(recipe, loaded, CPU).model.eval()
     monkeypatch.setattr(torch, "rand", lambda shape, device: torch.full(shape, 0.5))
     examples = next(loaded.train.draw_pass(32, np.random.default_rng(0)))
     whole, short, long = (
@@ -281,9 +282,9 @@ def test_the_documented_losses_depend_on_how_a_batch_is_split(
 def test_each_rank_takes_a_gpu_of_its_own(monkeypatch):
     monkeypatch.setattr(devices, "pick_device", torch.device)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert [Team(2 + local, 4, local).pick_device("cuda").index for local in (0, 1)] == [0, 1]
+    assert [Ranks(2 + local, 4, local).pick_device("cuda").index for local in (0, 1)] == [0, 1]
     for local in (0, 1):
         with pytest.raises(InputError, match="each process needs a GPU of its own"):
-            Team(local, 2, local).pick_device(f"cuda:{1 - local}")
+            Ranks(local, 2, local).pick_device(f"cuda:{1 - local}")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
-    assert Team(1, 2, 0).pick_device("cuda:3").index == 3
+    assert Ranks(1, 2, 0).pick_device("cuda:3").index == 3

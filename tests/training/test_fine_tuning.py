@@ -9,8 +9,8 @@ from tests.support.encoder import save_encoder
 from tests.training.small import MODEL, MQ, as_arguments, small_data
 from vtgfast.cli import main
 from vtgfast.data import InputError, read_queries, write_queries
+from vtgfast.runs.folder import Run
 from vtgfast.training import train
-from vtgfast.training.run import Run
 
 STILL = {"epochs": 1, "learning_rate": 1e-30}  # the weights stay as they began
 

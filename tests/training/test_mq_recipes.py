@@ -14,7 +14,8 @@ from vtgfast.data import InputError, read_queries, write_queries
 from vtgfast.data.synthetic import SyntheticOptions, write_synthetic
 from vtgfast.metrics import evaluate
 from vtgfast.training import load_recipe, loop, predict, train
-from vtgfast.training.preparation import build_trainer, load_data, synthetic_sources
+from vtgfast.training.datasets import load_data, synthetic_sources
+from vtgfast.training.initialization import new_trainer
 
 PAPER = {
     "mq-qvhighlights": {},
@@ -62,7 +63,7 @@ def test_the_papers_recipes_step_on_clip_shaped_tokens(tmp_path, name, device, s
     loaded = load_data(synthetic_sources(tmp_path, recipe), recipe)
     assert (loaded.train.videos.grid, loaded.train.videos.widths) == ((recipe.features.layers, 50), [768])
     assert loaded.train.sentences[0].shape[1:] == (recipe.features.layers, 512)
-    trainer = build_trainer(recipe, loaded, device)
+    trainer = new_trainer(recipe, loaded, device)
     batches = loaded.train.training_batches(2, np.random.default_rng(0), device)
     before = trainer.model.adapter.video_map[2].weight.clone()
     trainer.step(batches)

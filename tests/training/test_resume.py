@@ -16,8 +16,9 @@ from tests.training.small import MODEL, as_arguments, small, small_data
 from vtgfast.cli import main
 from vtgfast.data import InputError, read_queries
 from vtgfast.models import SpanModel
-from vtgfast.training import epoch, keeper, loop, predict, train
-from vtgfast.training.run import Run
+from vtgfast.runs.folder import Run
+from vtgfast.training import loop, predict, run_writer, train
+from vtgfast.training.checkpoint import Checkpoint
 from vtgfast.training.trainer import Trainer
 
 # At this rate the scores go up and down, so the best epoch is not the last.
@@ -39,7 +40,7 @@ def whole(data, tmp_path_factory):
 @pytest.fixture
 def halfway(data, tmp_path, monkeypatch):
     """A run that was stopped in its third epoch."""
-    monkeypatch.setattr(keeper, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(run_writer, "SAVE_SECONDS", 0)
     run_epoch = loop.run_epoch
 
     def stop(number, *rest):
@@ -92,7 +93,7 @@ def states_of(folder, monkeypatch, work):
         return call
 
     with monkeypatch.context() as patch:
-        patch.setattr(keeper, "SAVE_SECONDS", 0)
+        patch.setattr(run_writer, "SAVE_SECONDS", 0)
         patch.setattr(Path, "replace", watched(Path.replace))
         patch.setattr(Path, "unlink", watched(Path.unlink))
         work()
@@ -171,7 +172,7 @@ def test_a_signal_stops_the_only_writer_and_loses_nothing(data, tmp_path, stop, 
     assert process.returncode == status
     assert "Traceback" not in said
     assert stop == "SIGKILL" or f"--out {out} --resume" in said
-    epochs = {"epochs": len(keeper.Checkpoint.load(Run(out)).history) + 2}
+    epochs = {"epochs": len(Checkpoint.load(Run(out)).history) + 2}
     train(out=out, resume=True, settings=epochs, device="cpu")
     train("span", out=tmp_path / "whole", settings=SETTINGS | epochs, **data)
     assert_same_run(out, tmp_path / "whole")
@@ -412,7 +413,7 @@ def test_losses_read_back_late_as_on_a_gpu_give_the_same_run_and_the_same_error(
     diverging = {"settings": SETTINGS | {"learning_rate": 1e18, "batch_size": 4}, **data}
     messages = []
     for interval in (1, 5):
-        monkeypatch.setitem(epoch.CHECK_STEPS, "cpu", interval)
+        monkeypatch.setitem(loop.CHECK_STEPS, "cpu", interval)
         with pytest.raises(InputError, match=r"the loss .* is not finite in epoch 1") as raised:
             train("span", out=tmp_path / f"diverging{interval}", **diverging)
         messages.append(str(raised.value))
@@ -425,14 +426,14 @@ def test_tensorboard_has_each_step_once_after_a_resume(data, tmp_path, monkeypat
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     given = {"out": tmp_path, "settings": SETTINGS, "tensorboard": True, **data}
     with monkeypatch.context() as patch:
-        save = keeper.Checkpoint.save
+        save = Checkpoint.save
 
         def stop(checkpoint, run):
             if len(checkpoint.history) == 4:
                 raise KeyboardInterrupt
             save(checkpoint, run)
 
-        patch.setattr(keeper.Checkpoint, "save", stop)
+        patch.setattr(Checkpoint, "save", stop)
         with pytest.raises(KeyboardInterrupt):
             train("span", **given)
     history = train(out=tmp_path, resume=True, device="cpu").history

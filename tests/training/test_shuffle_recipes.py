@@ -4,9 +4,10 @@ import torch
 
 from tests.training.small import MODEL, small, small_data
 from vtgfast.data import InputError, Query, write_queries
-from vtgfast.training import load_recipe, predict, schema, train
-from vtgfast.training.inference import answer
-from vtgfast.training.preparation import CPU, given_sources, load_data
+from vtgfast.runs.inference import answer
+from vtgfast.runs.recipe import recipe_keys
+from vtgfast.training import load_recipe, predict, train
+from vtgfast.training.datasets import CPU, given_sources, load_data
 
 RELEASED = {"model.released": True}
 GLOVE = {".": [9, 9], "a": [1, 0], "man": [2, 0], "s": [3, 0], "mans": [4, 0], "hat": [5, 0]}
@@ -99,7 +100,7 @@ def test_shuffling_undoes_a_shortcut(tmp_path, recipe, baseline):
 
 def test_one_switch_selects_the_released_code(tmp_path):
     def changes(before, after):
-        return dict(set(schema.keys(after)) - set(schema.keys(before)))
+        return dict(recipe_keys(after).items() - recipe_keys(before).items())
 
     default, released = (load_recipe("shuffle-charades-cd", settings) for settings in ({}, RELEASED))
     assert changes(default, released) == RELEASED | {"drop_after": 15, "features.pad": True, "text.pad": True}

@@ -9,11 +9,12 @@ import vtgfast
 from tests.training.small import MODEL, small, small_data
 from vtgfast.data import InputError, Query, read_queries, write_queries
 from vtgfast.metrics import evaluate, score_windows
+from vtgfast.metrics.baselines import blind_baselines
 from vtgfast.ops import backends
+from vtgfast.runs.folder import Run
 from vtgfast.training import load_recipe, predict, train
-from vtgfast.training.baselines import blind_baselines
-from vtgfast.training.preparation import build_trainer, given_sources, load_data
-from vtgfast.training.run import Run
+from vtgfast.training.datasets import given_sources, load_data
+from vtgfast.training.initialization import new_trainer
 
 RECIPES = ["span", "span-charades-sta", "mq", "mq-charades-sta"]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -131,7 +132,7 @@ def trainer_and_batches(data, device, recipe="span", **settings):
     recipe, device = load_recipe(recipe, small(recipe) | settings), torch.device(device)
     loaded = load_data(given_sources(fps=None, **data), recipe)
     batches = loaded.train.training_batches(4, np.random.default_rng(0), device)
-    return build_trainer(recipe, loaded, device), batches
+    return new_trainer(recipe, loaded, device), batches
 
 
 @pytest.mark.parametrize("device", DEVICES)

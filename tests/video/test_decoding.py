@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.videos import av, number_of, numbered, write_video
 from vtgfast.video.decoding import BrokenVideo, open_video
-from vtgfast.video.pictures import Painter
+from vtgfast.video.frames import FrameConverter
 
 CONTAINERS = {
     "a.mp4": {},
@@ -89,14 +89,14 @@ def test_a_phones_video_comes_out_upright(tmp_path, turns, mirror):
     stored = np.rot90(upright[:, ::-1] if mirror else upright, -turns)
     path = write_video(tmp_path / "a.mp4", [stored] * 2, rotation=90 * turns, mirror=mirror)
     with open_video(str(path)) as video:
-        painter, (frame, _) = Painter(video.pixel_aspect), next(video.sample(1))
-        assert painter.shape(frame) == (64, 32)
-        assert np.abs(painter.paint(frame, 64, 32).astype(int) - upright).mean() < 3
+        converter, (frame, _) = FrameConverter(video.pixel_aspect), next(video.sample(1))
+        assert converter.shape(frame) == (64, 32)
+        assert np.abs(converter.to_rgb(frame, 64, 32).astype(int) - upright).mean() < 3
 
 
 def test_wide_pixels(tmp_path):
     with open_video(str(write_video(tmp_path / "a.mp4", numbered(2), pixel_aspect=Fraction(2)))) as video:
-        assert Painter(video.pixel_aspect).shape(next(video.sample(1))[0]) == (32, 192)
+        assert FrameConverter(video.pixel_aspect).shape(next(video.sample(1))[0]) == (32, 192)
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])

@@ -7,12 +7,12 @@ import safetensors.torch
 import torch
 
 from tests.support.encoder import save_encoder
-from tests.support.videos import save_model, write_video
+from tests.support.videos import save_model, write_colours, write_video
 from vtgfast.data import InputError, Query
-from vtgfast.data.encoder import encode_tokens
-from vtgfast.data.store import Store
-from vtgfast.video import extract
-from vtgfast.video.encoders import Encoder
+from vtgfast.data.features.store import Store
+from vtgfast.data.text.encoder import encode_tokens
+from vtgfast.video import encoders, extract, find
+from vtgfast.video.encoders import open_encoder
 
 CPU = torch.device("cpu")
 PROCESSORS = {
@@ -52,7 +52,9 @@ def test_a_store_holds_what_transformers_gives_for_the_picture(tmp_path, family)
         wanted = torch.cat([wanted.mean(2, keepdim=True), wanted], 2)
     assert tokens.shape == (1, 2, 5, 16)
     assert np.linalg.norm(tokens - wanted.numpy()) < 0.03 * np.linalg.norm(wanted)
-    np.testing.assert_allclose(Encoder(folder, CPU).sentence("a red screen"), out.text_embeds[0], atol=1e-5)
+    np.testing.assert_allclose(
+        open_encoder(folder, CPU).sentence("a red screen"), out.text_embeds[0], atol=1e-5
+    )
 
     queries = [Query(0, "a", "a red screen"), Query(1, "a", "the screen turns a grey")]
     words = encode_tokens(folder, queries, 2, CPU).sentences(queries, 99)[0]
@@ -67,7 +69,7 @@ def test_the_fingerprint_follows_the_weights_and_not_their_place(tmp_path, sigli
         shutil.copytree(siglip, tmp_path / "moved"),
         save_model(tmp_path / "other", "siglip", seed=1),
     )
-    first, second, third = (Encoder(folder, CPU).fingerprint for folder in (siglip, moved, other))
+    first, second, third = (open_encoder(folder, CPU).fingerprint for folder in (siglip, moved, other))
     assert first == second != third
 
 
@@ -87,37 +89,75 @@ def test_the_fingerprint_follows_the_weights_and_not_their_place(tmp_path, sigli
 def test_the_fingerprint_follows_what_the_settings_do(tmp_path, clip, change, same):
     folder = shutil.copytree(clip, tmp_path / "model")
     config, settings = (folder / name for name in ("config.json", "preprocessor_config.json"))
-    made = Encoder(folder, CPU).encoding(1, 0)
+    made = open_encoder(folder, CPU).encoding(1, 0)
     settings.write_text(json.dumps(json.loads(settings.read_text()) | change))
     whole = json.loads(config.read_text())
     whole["vision_config"] |= {key: change[key] for key in change.keys() & whole["vision_config"].keys()}
     config.write_text(json.dumps(whole))
     if same:
-        assert Encoder(folder, CPU).encoding(1, 0) == made
+        assert open_encoder(folder, CPU).encoding(1, 0) == made
     else:
-        with pytest.raises(InputError, match=r"weights or settings of .* have changed since the store"):
-            Encoder(folder, CPU).require_made(made, "the store")
+        with pytest.raises(
+            InputError, match=r"the store is from another encoder: the weights or settings of .* have changed"
+        ):
+            open_encoder(folder, CPU).require_made(made, "the store")
 
 
 def test_what_is_no_encoder_is_refused(tmp_path, clip):
     with pytest.raises(InputError, match="no such folder"):
-        Encoder(tmp_path / "absent", CPU)
+        open_encoder(tmp_path / "absent", CPU)
     with pytest.raises(InputError, match="a bert model, not CLIP or SigLIP"):
-        Encoder(save_encoder(tmp_path / "bert"), CPU)
+        open_encoder(save_encoder(tmp_path / "bert"), CPU)
     path = shutil.copytree(clip, tmp_path / "clip") / "model.safetensors"
     weights = {name: weight.clone() for name, weight in safetensors.torch.load_file(path).items()}
     safetensors.torch.save_file({k: v for k, v in weights.items() if k != "text_projection.weight"}, path)
     with pytest.raises(InputError, match="lack the weights text_projection"):
-        Encoder(path.parent, CPU)
+        open_encoder(path.parent, CPU)
     path.unlink()
     torch.save(weights, path.with_name("pytorch_model.bin"))
     with pytest.raises(InputError, match="safetensors"):
-        Encoder(path.parent, CPU)
+        open_encoder(path.parent, CPU)
 
 
 @pytest.mark.gpu
 def test_a_gpu_agrees_with_the_cpu(clip):
     pictures = np.random.default_rng(0).integers(0, 255, (3, 16, 16, 3), np.uint8)
-    on_cpu, on_gpu = (Encoder(clip, torch.device(device)).pictures(pictures, 2) for device in ("cpu", "cuda"))
+    on_cpu, on_gpu = (
+        open_encoder(clip, torch.device(device)).pictures(pictures, 2) for device in ("cpu", "cuda")
+    )
     for kind, array in on_cpu.items():
         np.testing.assert_allclose(on_gpu[kind], array, atol=0.02 * abs(array).max())
+
+
+OWN_ENCODER = """
+import numpy as np, torch
+from vtgfast.data.features.store import Encoding
+from vtgfast.video.encoders.interface import Encoder
+from vtgfast.video.encoders.preprocessing import Framing
+
+class MeanColour(Encoder):
+    fingerprint, framing, batch_size = "mean-colour", Framing(4), 8
+
+    @classmethod
+    def accepts(cls, name, device):
+        return name == "mean-colour"
+
+    def encoding(self, fps, layers):
+        return Encoding(self.name, self.fingerprint, fps, 3)
+
+    def pictures(self, pictures, layers=0):
+        means = pictures.mean((1, 2)) + 1
+        return {"pooled": (means / np.linalg.norm(means, axis=1, keepdims=True)).astype(np.float16)}
+
+    def sentence(self, text):
+        return torch.eye(3)[["red", "green", "blue"].index(text)]
+"""
+
+
+def test_another_encoder_is_one_new_file(tmp_path, monkeypatch):
+    (tmp_path / "mean_colour.py").write_text(OWN_ENCODER)
+    monkeypatch.setattr(encoders, "__path__", [*encoders.__path__, str(tmp_path)])
+    video = write_colours(tmp_path / "a.mp4", ("blue", 3), ("red", 2), ("green", 4))
+    extract(video, tmp_path / "store", encoder="mean-colour")
+    (best,) = find("red", tmp_path / "store", top=1)
+    assert (best.start, best.end) == (3, 5)

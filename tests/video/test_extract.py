@@ -18,10 +18,12 @@ import torch
 from tests.support.videos import numbered, write_colours, write_video
 from vtgfast.cli import main
 from vtgfast.data import InputError
-from vtgfast.data.store import Store
-from vtgfast.video import extract, remove, writing
-from vtgfast.video.encoders import Encoder
-from vtgfast.video.extraction import update
+from vtgfast.data.features.store import Store
+from vtgfast.video import extract, remove
+from vtgfast.video.encoders import open_encoder
+from vtgfast.video.encoders.clip import ClipEncoder
+from vtgfast.video.extraction import writing
+from vtgfast.video.extraction.command import update
 
 
 @pytest.fixture
@@ -222,7 +224,7 @@ def test_an_interrupted_run_resumes(tmp_path, clip, monkeypatch, checkpoint_seco
     files = [write_video(tmp_path / name, numbered(count)) for name, count in (("a.mp4", 10), ("b.mp4", 300))]
     options = {"encoder": clip, "layers": 2, "device": "cpu"}
     extract(files, tmp_path / "whole", **options)
-    encode, batches, threads = Encoder.pictures, [], threading.active_count()
+    encode, batches, threads = ClipEncoder.pictures, [], threading.active_count()
 
     def interrupted(self, pictures, layers=0):
         batches.append(len(pictures))
@@ -231,7 +233,7 @@ def test_an_interrupted_run_resumes(tmp_path, clip, monkeypatch, checkpoint_seco
         return encode(self, pictures, layers)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Encoder, "pictures", interrupted)
+        patch.setattr(ClipEncoder, "pictures", interrupted)
         patch.setattr(writing, "CHECKPOINT_SECONDS", checkpoint_seconds)
         with pytest.raises(KeyboardInterrupt):
             extract(files, out := tmp_path / "s", **options)
@@ -256,7 +258,7 @@ def before_each_write(patch, act):
 def change(tmp_path, clip):
     """A store, its contents, and a function that updates a copy with a changed and a moved video."""
     files = [str(write_colours(tmp_path / f"{colour}.mp4", (colour, 2))) for colour in ("red", "blue")]
-    update(tmp_path / "s", files, encoder := Encoder(clip, torch.device("cpu")), 1, 1)
+    update(tmp_path / "s", files, encoder := open_encoder(clip, torch.device("cpu")), 1, 1)
     write_colours(tmp_path / "red.mp4", ("white", 3))
     files[1] = str((tmp_path / "blue.mp4").rename(tmp_path / "moved.mp4"))
     return tmp_path / "s", contents(tmp_path / "s"), lambda folder: update(folder, files, encoder, 1, 1)
@@ -401,7 +403,7 @@ def test_ranks_share_the_files_out(tmp_path, videos, clip, call, monkeypatch):
 
 
 def test_writers_of_the_same_videos_take_turns(tmp_path, videos, clip):
-    files, encoder = list(map(str, videos.glob("*/x.mp4"))), Encoder(clip, torch.device("cpu"))
+    files, encoder = list(map(str, videos.glob("*/x.mp4"))), open_encoder(clip, torch.device("cpu"))
     update(tmp_path / "alone", files, encoder, 1, 0)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda _: update(tmp_path / "s", files, encoder, 1, 0), range(3)))
@@ -434,7 +436,7 @@ def test_under_torchrun_a_broken_video_stops_no_rank(tmp_path, videos, clip):
 def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, clip):
     video = write_video(tmp_path / "a.mp4", numbered(1000))
     options = ["--encoder", clip, "--fps", "10", "--device", "cpu"]
-    code = "import vtgfast.cli, vtgfast.video.writing as w; w.CHECKPOINT_SECONDS = 0; vtgfast.cli.main()"
+    code = "import vtgfast.cli as c, vtgfast.video.extraction.writing as w; w.CHECKPOINT_SECONDS=0; c.main()"
     with subprocess.Popen(
         [sys.executable, "-c", code, "extract", video, "--out", tmp_path / "s", *options]
     ) as run:

@@ -10,9 +10,11 @@ import pytest
 from tests.support.videos import av, number_of, numbered, write_colours, write_video
 from vtgfast.cli import main
 from vtgfast.reports.moments import clock
-from vtgfast.video import Library, extract, find, search, shelves
+from vtgfast.video import Library, extract, find
 from vtgfast.video.clips import write_clip
-from vtgfast.video.zero_shot import spans_of
+from vtgfast.video.search import index
+from vtgfast.video.search import library as search
+from vtgfast.video.search.zero_shot import spans_of
 
 
 @pytest.fixture
@@ -83,7 +85,7 @@ def test_a_store_needs_neither_options_nor_its_videos(tmp_path, videos, clip, ca
 def test_a_packed_store_gives_the_same_and_follows_changes(tmp_path, videos, clip, cache, monkeypatch):
     extract(videos, store := tmp_path / "s", encoder=clip)
     plain = find("a red screen", store, top=20)
-    monkeypatch.setattr(shelves, "PACKED_VIDEOS", 2)
+    monkeypatch.setattr(index, "PACKED_VIDEOS", 2)
     assert find("a red screen", store, top=20) == plain == find("a red screen", store, top=20)
     (pack,) = cache.glob("packs/*.npy")
     os.truncate(pack, 200)
@@ -97,7 +99,7 @@ def test_a_packed_store_gives_the_same_and_follows_changes(tmp_path, videos, cli
 
 
 def test_a_pack_follows_videos_that_swap_names(tmp_path, videos, clip, monkeypatch):
-    monkeypatch.setattr(shelves, "PACKED_VIDEOS", 2)
+    monkeypatch.setattr(index, "PACKED_VIDEOS", 2)
     extract(videos, store := tmp_path / "s", encoder=clip)
     assert places(find("a white screen", store, top=1)) == [("white.mp4", 0, 5)]
     for old, new in (("white", "spare"), ("grey", "white"), ("spare", "grey")):

@@ -8,7 +8,10 @@ hub = pytest.importorskip("huggingface_hub", reason="needs the video extra")
 
 from benchmarks.video.splice import iou, read_parts, splice  # noqa: E402
 from vtgfast.video import Library, find  # noqa: E402
-from vtgfast.video.encoders import DEFAULT_ENCODER, Encoder  # noqa: E402
+from vtgfast.video.encoders import (  # noqa: E402
+    DEFAULT_ENCODER,
+    open_encoder,
+)
 
 CARS = [(4.4, 8.3), (14.5, 19.0), (25.2, 27.8)]  # when one is in the picture of car-detection.mp4
 
@@ -36,7 +39,7 @@ def test_the_first_five_parts_cut_short(videos, tmp_path):
 @pytest.mark.full
 def test_the_fingerprint_that_stores_hold_has_not_changed(videos):
     """A new transformers that fused or dropped weights would disown every store."""
-    assert Encoder(DEFAULT_ENCODER, torch.device("cpu")).fingerprint == "c96bae37e67890d0a349"
+    assert open_encoder(DEFAULT_ENCODER, torch.device("cpu")).fingerprint == "c96bae37e67890d0a349"
 
 
 @pytest.mark.full

@@ -11,8 +11,9 @@ import pytest
 from tests.support.videos import write_colours
 from vtgfast import training
 from vtgfast.data import InputError, check
-from vtgfast.data.store import VERSION, Encoding, Store, Video
-from vtgfast.video import extract, find, remove, shelves
+from vtgfast.data.features.store import VERSION, Encoding, Store, Video
+from vtgfast.video import extract, find, remove
+from vtgfast.video.search import index
 
 RED = "a red screen"
 TINY = {
@@ -106,7 +107,7 @@ def test_a_newer_version_is_refused_before_anything_is_read_or_written(home, cal
         ("convert", labels, "--features", store, "--out", home / "labels.jsonl"),
     ]:
         errors = call(*arguments, status=2)[1]
-        assert f"format version {VERSION + 1}" in errors
+        assert f"format {VERSION + 1}, but this vtgfast reads format {VERSION}" in errors
         assert "upgrade vtgfast" in errors
     assert files_in(home) == before
     assert (
@@ -123,7 +124,7 @@ def flip_a_bit(path):
 
 @pytest.mark.parametrize("packed_videos", [1, 99])
 def test_one_wrong_bit_is_named_and_mended(home, monkeypatch, packed_videos):
-    monkeypatch.setattr(shelves, "PACKED_VIDEOS", packed_videos)
+    monkeypatch.setattr(index, "PACKED_VIDEOS", packed_videos)
     flip_a_bit(next(home.glob("store/pooled/a-*")))
     with pytest.raises(InputError, match=r"pooled.a-.*checksum.*extract .*a\.mp4 again"):
         find(RED, home / "store")

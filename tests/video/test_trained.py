@@ -15,7 +15,8 @@ from tests.support.videos import COLOURS, write_colours
 from vtgfast import training
 from vtgfast.cli import main
 from vtgfast.data import InputError
-from vtgfast.video import Library, extract, extraction, find
+from vtgfast.video import Library, extract, find
+from vtgfast.video.extraction import command as extraction
 
 PAGE = (Path(__file__).parents[2] / "docs/your-videos.md").read_text(encoding="utf-8")
 RED = "a red screen"

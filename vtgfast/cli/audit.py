@@ -3,10 +3,9 @@
 import argparse
 import dataclasses
 
+from vtgfast.audit.command import EXAMPLES, audit
 from vtgfast.cli import common
 from vtgfast.reports.findings import ROW_NAMES, Audit
-from vtgfast.training.auditing import audit
-from vtgfast.training.auditing.command import EXAMPLES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from vtgfast.training.recipe import parse_setting
+from vtgfast.runs.recipe import parse_setting
 
 
 def add_features(parser: argparse.ArgumentParser, required: bool = False, device: bool = True) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from vtgfast._version import __version__
 from vtgfast.cli import audit, check, convert, evaluate, extract, find, import_, info, predict, profile, train
-from vtgfast.data.errors import InputError
+from vtgfast.utils.errors import InputError
 
 COMMANDS = {
     "train": train,

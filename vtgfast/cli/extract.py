@@ -5,10 +5,10 @@ import dataclasses
 
 from vtgfast import video
 from vtgfast.cli import common
-from vtgfast.video import ranks
+from vtgfast.training.ranks import Ranks
+from vtgfast.utils.phrases import counted, printable
 from vtgfast.video.encoders import DEFAULT_ENCODER
-from vtgfast.video.extraction import DEFAULT_FPS
-from vtgfast.video.phrases import counted, printable
+from vtgfast.video.extraction.command import DEFAULT_FPS, merge_extractions
 
 SKIPPED = 1  # the exit status when a video was broken
 
@@ -40,11 +40,14 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.remove:
         return _remove(arguments)
     options = {name: getattr(arguments, name) for name in ("encoder", "fps", "layers", "dry_run")}
-    with ranks.joined() as group:
-        options |= {"device": group.device(arguments.device), "rank": group.rank, "world_size": group.size}
-        done = group.gather(video.extract(arguments.videos, arguments.out, **options))
-    if done is None:
+    ranks = Ranks.from_environment(independent=True)
+    ranks.connect(device := ranks.pick_device(arguments.device))
+    options |= {"device": device, "rank": ranks.rank, "world_size": ranks.size}
+    parts = ranks.gather(video.extract(arguments.videos, arguments.out, **options))
+    # torchrun stops every rank as soon as one fails, so only rank 0 reports a broken video, at the end.
+    if len(parts) > 1 and not ranks.is_main:
         return 0
+    done = merge_extractions(parts)
     if arguments.json:
         common.print_json(dataclasses.asdict(done))
     elif not arguments.dry_run:

@@ -8,8 +8,8 @@ from vtgfast import video
 from vtgfast.cli import common
 from vtgfast.cli.extract import SKIPPED, add_encoding
 from vtgfast.reports.moments import clock
-from vtgfast.video.phrases import printable
-from vtgfast.video.search import DEFAULT_MAX_LENGTH, DEFAULT_TOP
+from vtgfast.utils.phrases import printable
+from vtgfast.video.search.library import DEFAULT_MAX_LENGTH, DEFAULT_TOP
 
 log = logging.getLogger(__name__)
 

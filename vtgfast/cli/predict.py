@@ -5,7 +5,7 @@ import logging
 
 from vtgfast import training
 from vtgfast.cli import common
-from vtgfast.data.predictions import FORMATS
+from vtgfast.data.labels.predictions import FORMATS
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ import dataclasses
 
 from vtgfast import training
 from vtgfast.cli import common
-from vtgfast.training.team import RepeatedError, Team
+from vtgfast.training.ranks import Ranks, RepeatedError
 
 _BASELINES = {
     "fixed_window": "blind: best fixed window",
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
         outcome = training.train(arguments.recipe, **given, **common.training_data(arguments))
     except RepeatedError:
         return 2
-    if not Team.of_this_process().leads:
+    if not Ranks.from_environment().is_main:
         return 0
     if arguments.json:
         common.print_json(dataclasses.asdict(outcome))

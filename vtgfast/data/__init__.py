@@ -2,9 +2,10 @@
 
 from vtgfast.data.checking import check
 from vtgfast.data.conversion import convert
-from vtgfast.data.errors import InputError
-from vtgfast.data.predictions import Prediction, read_predictions, write_predictions
-from vtgfast.data.queries import Query, read_queries, write_queries
+from vtgfast.data.labels.predictions import Prediction, read_predictions, write_predictions
+from vtgfast.data.labels.queries import read_queries, write_queries
+from vtgfast.data.labels.query import Query
+from vtgfast.utils.errors import InputError
 
 __all__ = [
     "InputError",

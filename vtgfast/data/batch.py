@@ -33,7 +33,7 @@ class Repeats:
         return x if self.firsts is None else x.index_select(0, self.firsts[not x.is_cpu])
 
     def restore(self, x: Tensor) -> Tensor:
-        """And back."""
+        """From a row for each distinct video to a row for each query."""
         return x if self.places is None else x.index_select(0, self.places)
 
 

@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from vtgfast.data import survey
-from vtgfast.data.errors import InputError, brief
-from vtgfast.data.files import PathLike, Paths, each_path
-from vtgfast.data.layouts.query import wording
-from vtgfast.data.naming import Names
-from vtgfast.data.queries import Entries, Query, clash, read_entries
+from vtgfast.data.labels.naming import Names
+from vtgfast.data.labels.queries import Entries, clash, read_entries
+from vtgfast.data.labels.query import Query, wording
+from vtgfast.utils.errors import InputError
+from vtgfast.utils.paths import PathLike, Paths, each_path
+from vtgfast.utils.phrases import brief
 
 EXAMPLES = 3
 
@@ -69,7 +70,18 @@ def check(
     text: PathLike | None = None,
     fps: float | None = None,
 ) -> Report:
-    """Check files of labels, each alone and against the others, and any `features` and `text` for them."""
+    """Find all that is wrong with a data set.
+
+    Args:
+        labels: Annotation files. Each is checked alone, and against the others.
+        durations: Tables of the videos' lengths, for labels that give none.
+        features: The videos' features, which are read through.
+        text: A GloVe file, or the queries' features.
+        fps: The features' rate; by default a store's, or inferred from the durations.
+
+    Returns:
+        What each file holds, and a count with examples for each kind of fault.
+    """
     paths = list(dict.fromkeys(each_path(labels)))
     if not paths:
         raise InputError("give one or more files of labels to check")

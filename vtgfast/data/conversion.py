@@ -4,10 +4,11 @@ import logging
 from collections.abc import Sequence
 from typing import Literal
 
-from vtgfast.data.errors import InputError
-from vtgfast.data.files import PathLike, Paths, each_path, require_writable
-from vtgfast.data.lengths import with_durations
-from vtgfast.data.queries import Query, read_entries, write_queries
+from vtgfast.data.features.videos import with_durations
+from vtgfast.data.labels.queries import read_entries, write_queries
+from vtgfast.data.labels.query import Query
+from vtgfast.utils.errors import InputError
+from vtgfast.utils.paths import PathLike, Paths, each_path, require_writable
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +36,18 @@ def convert(
     fps: float | None = None,
     split: Literal["train", "test"] | None = None,
 ) -> list[Query]:
-    """Write the queries of `labels` to `out`, in seconds and with their labels unchanged, and return them.
+    """Write labels of any layout as Moment-DETR jsonl, in seconds and otherwise unchanged.
 
-    A missing duration comes from `durations`, else from `features`. `split` keeps one side of TVSum's.
+    Args:
+        labels: An annotation file.
+        out: The file to write.
+        durations: Tables of the videos' lengths, for labels that give none.
+        features: Features, for the durations that are still missing.
+        fps: Their rate.
+        split: Keep only this side of TVSum's usual split.
+
+    Returns:
+        The queries that were written.
     """
     require_writable(out, labels, durations, features)
     queries = read_entries(labels, durations=durations).queries()

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from vtgfast.data.batch import Batch, Repeats, collate
-from vtgfast.data.errors import InputError
-from vtgfast.data.features import VideoFeatures
-from vtgfast.data.queries import Query
-from vtgfast.data.ratings import SLACK_CLIPS
-from vtgfast.data.streams import SLACK_FRAMES
-from vtgfast.data.text import Text
-from vtgfast.data.words import TextOptions
+from vtgfast.data.features.streams import SLACK_FRAMES
+from vtgfast.data.features.videos import VideoFeatures
+from vtgfast.data.labels.query import Query
+from vtgfast.data.labels.ratings import SLACK_CLIPS
+from vtgfast.data.text.interface import Text
+from vtgfast.data.text.words import TextOptions
+from vtgfast.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -241,8 +241,10 @@ def hold_out(
     if len(videos) < 2:
         raise InputError(f"{queries[0].where}: one video is too few to hold some out; give --val")
     chosen = np.random.default_rng(seed).permutation(len(videos))[: max(1, round(share * len(videos)))]
-    held = {videos[index] for index in chosen}
-    return [q for q in queries if same[q.vid] not in held], [q for q in queries if same[q.vid] in held]
+    held_out = {videos[index] for index in chosen}
+    return [q for q in queries if same[q.vid] not in held_out], [
+        q for q in queries if same[q.vid] in held_out
+    ]
 
 
 def _chunks(items: np.ndarray, size: int) -> list[np.ndarray]:

@@ -7,18 +7,17 @@ from collections.abc import Iterator, Sequence
 
 from tqdm import tqdm
 
-from vtgfast.data.arrays import Features, Source
-from vtgfast.data.errors import FeatureError
-from vtgfast.data.features import open_features, stored_duration
-from vtgfast.data.files import PathLike
-from vtgfast.data.glove import read_glove
-from vtgfast.data.layouts.query import first_of_each_video
-from vtgfast.data.queries import Query
-from vtgfast.data.rates import Timing, stated_rate
-from vtgfast.data.streams import Streams
-from vtgfast.data.text import kind_of
-from vtgfast.data.tokens import TokenFiles
-from vtgfast.data.words import words_of
+from vtgfast.data.features.arrays import Features, Source
+from vtgfast.data.features.rates import Timing, stated_rate
+from vtgfast.data.features.streams import Streams
+from vtgfast.data.features.videos import open_features, stored_duration
+from vtgfast.data.labels.query import Query, first_of_each_video
+from vtgfast.data.text.glove import read_glove
+from vtgfast.data.text.interface import kind_of
+from vtgfast.data.text.tokens import TokenFiles
+from vtgfast.data.text.words import words_of
+from vtgfast.utils.errors import FeatureError
+from vtgfast.utils.paths import PathLike
 
 TITLES = {
     "missing_features": "videos with no features",
@@ -74,7 +73,7 @@ def survey(
 def _survey_videos(
     queries: Sequence[Query], sources: list[Source], lengths: dict[str, int]
 ) -> Iterator[_Finding]:
-    """Fills in `lengths` on the way."""
+    """The faults of each video's features. Its number of frames goes into `lengths`."""
     streams = Streams(sources, None)
     for query in tqdm(first_of_each_video(queries), "checking features", leave=False, disable=None, delay=1):
         try:

@@ -6,12 +6,16 @@ the video, and noise. A query names one event, whose place says nothing about it
 
 import dataclasses
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
+from msgspec import Meta
 
-from vtgfast.data.queries import Query, write_queries
-from vtgfast.data.ratings import CLIP_SECONDS, Benchmark, Ratings
+from vtgfast.data.labels.queries import write_queries
+from vtgfast.data.labels.query import Query
+from vtgfast.data.labels.ratings import CLIP_SECONDS, Benchmark, Ratings
 from vtgfast.data.sources import Sources
+from vtgfast.utils.bounds import MAX_INT, Count, NonNegativeFloat, PositiveFloat, PositiveInt, TwoOrMore
 
 VERBS = ("opens", "closes", "holds", "drops", "washes", "throws", "carries", "fixes")
 NOUNS = ("door", "book", "cup", "towel", "box", "phone", "shoe", "bag", "lamp", "chair", "plate", "broom")
@@ -24,16 +28,16 @@ QUERIES_PER_VIDEO = 2
 class SyntheticOptions:
     """A recipe's [synthetic] table: the shape of the data that stands in when none is given."""
 
-    videos: int = dataclasses.field(default=1000, metadata={"min": 2})
-    frames: int = dataclasses.field(default=48, metadata={"min": 4 * EVENTS})
-    feature_size: int = dataclasses.field(default=512, metadata={"min": 1})
-    words: int = dataclasses.field(default=8, metadata={"min": 2})
-    word_size: int = dataclasses.field(default=300, metadata={"min": 2})
-    noise: float = 2.0
-    scale: float = 1.0
-    fps: float = dataclasses.field(default=1.0, metadata={"above": 0})
-    layers: int = 0
-    tokens: int = dataclasses.field(default=1, metadata={"min": 1})
+    videos: TwoOrMore = 1000
+    frames: Annotated[int, Meta(ge=4 * EVENTS, le=MAX_INT)] = 48
+    feature_size: PositiveInt = 512
+    words: TwoOrMore = 8
+    word_size: TwoOrMore = 300
+    noise: NonNegativeFloat = 2.0
+    scale: NonNegativeFloat = 1.0
+    fps: PositiveFloat = 1.0
+    layers: Count = 0
+    tokens: PositiveInt = 1
 
 
 def write_synthetic(

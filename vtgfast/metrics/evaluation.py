@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from vtgfast.data.errors import InputError
-from vtgfast.data.files import PathLike, Paths
-from vtgfast.data.matching import match
-from vtgfast.data.predictions import Prediction, read_predictions
-from vtgfast.data.queries import Query, read_queries
+from vtgfast.data.labels.matching import match
+from vtgfast.data.labels.predictions import Prediction, read_predictions
+from vtgfast.data.labels.queries import read_queries
+from vtgfast.data.labels.query import Query
 from vtgfast.metrics.protocols import find_protocol
+from vtgfast.utils.errors import InputError
+from vtgfast.utils.paths import PathLike, Paths
 
 
 def evaluate(
@@ -19,10 +20,17 @@ def evaluate(
     ranks: Sequence[int] = (),
     thresholds: Sequence[float] = (),
 ) -> dict[str, float | str]:
-    """The `protocol`, the number of `queries` scored, and each score in percent.
+    """Score a file of predictions.
 
-    Without `truth`, the labels must be inside the predictions. `ranks` and `thresholds` replace those of a
-    protocol of recall.
+    Args:
+        predictions: The file.
+        truth: Labelled queries; by default the labels inside the predictions.
+        protocol: One of `PROTOCOLS`.
+        durations: Tables of the videos' lengths, for labels that give none.
+        ranks, thresholds: Each n and IoU of R@n, in place of those of a protocol of recall.
+
+    Returns:
+        The "protocol", the number of "queries" scored, and each score in percent.
     """
     rules = find_protocol(protocol, ranks, thresholds)
     predicted, queries = read_matched(predictions, truth, protocol, durations)
@@ -32,7 +40,7 @@ def evaluate(
 def read_matched(
     predictions: PathLike, truth: PathLike | None = None, protocol: str = "standard", durations: Paths = None
 ) -> tuple[list[Prediction], list[Query]]:
-    """The predictions and their queries, in step, as the protocol's `score` and `by_query` take them."""
+    """The predictions and their queries, as two lists in the same order. The arguments are `evaluate`'s."""
     rules, predicted = find_protocol(protocol), read_predictions(predictions)
     if truth is not None:
         queries = read_queries(truth, ratings=rules.ratings, durations=durations)

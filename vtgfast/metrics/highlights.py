@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vtgfast.data.errors import InputError
-from vtgfast.data.predictions import Prediction
-from vtgfast.data.queries import Query
-from vtgfast.data.ratings import SLACK_CLIPS, Ratings, lower_median
+from vtgfast.data.labels.predictions import Prediction
+from vtgfast.data.labels.query import Query
+from vtgfast.data.labels.ratings import SLACK_CLIPS, Ratings, lower_median
 from vtgfast.metrics.precision import trapezoid_ap
 from vtgfast.metrics.recall import percent
+from vtgfast.utils.errors import InputError
 
 TVSUM_TOP = 5
 

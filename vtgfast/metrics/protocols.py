@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from vtgfast.data.errors import InputError, suggest
-from vtgfast.data.predictions import Prediction, windows_of
-from vtgfast.data.queries import Query
-from vtgfast.data.ratings import Benchmark
+from vtgfast.data.labels.predictions import Prediction, windows_of
+from vtgfast.data.labels.query import Query
+from vtgfast.data.labels.ratings import Benchmark
 from vtgfast.metrics import highlights, qvhighlights
 from vtgfast.metrics.recall import RULES, Rules, percents
+from vtgfast.utils.errors import InputError
+from vtgfast.utils.phrases import suggest
 
 
 @dataclasses.dataclass(frozen=True)

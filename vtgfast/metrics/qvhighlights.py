@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from vtgfast.data.errors import InputError
-from vtgfast.data.predictions import Prediction, windows_of
-from vtgfast.data.queries import Query
-from vtgfast.data.ratings import CLIP_SECONDS
+from vtgfast.data.labels.predictions import Prediction, windows_of
+from vtgfast.data.labels.query import Query
+from vtgfast.data.labels.ratings import CLIP_SECONDS
 from vtgfast.metrics.precision import THRESHOLDS, interpolated_ap, window_ap
 from vtgfast.metrics.recall import RULES, first_windows, percents
+from vtgfast.utils.errors import InputError
 
 _WINDOWS = 10
 _LENGTHS = {"long": (30, np.inf), "middle": (10, 30), "short": (0, 10)}

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from vtgfast.data.errors import InputError, suggest
+from vtgfast.utils.errors import InputError
+from vtgfast.utils.phrases import suggest
 
 Windows = Sequence[Sequence[float]]
 
@@ -107,9 +108,16 @@ def score_windows(
     *,
     durations: ArrayLike | None = None,
 ) -> dict[str, float]:
-    """Scores in percent, to two decimals, from each query's predicted (best first) and true windows.
+    """Score windows that are already in memory.
 
-    Only the "discounted" protocol needs each query's video's duration.
+    Args:
+        predicted: Each query's (start, end) windows, best first.
+        truth: Each query's true windows.
+        protocol: One that scores windows alone.
+        durations: Each query's video's, which only the "discounted" protocol needs.
+
+    Returns:
+        Each score in percent, to two decimals.
     """
     if protocol not in RULES:
         raise InputError(f"{protocol!r} is not a protocol of windows alone; {suggest(protocol, RULES)}")

@@ -65,7 +65,7 @@ class Backbone(Model, Generic[E]):
 
     @abc.abstractmethod
     def locate(self, encoding: E, batch: Batch, count: int, nms_iou: float) -> Moments:
-        """As `decode`."""
+        """Up to `count` windows a query, from its encoding, after suppression at `nms_iou`."""
 
     def calibrate(self, batches: Iterable[Batch]) -> None:
         if self.match is not None:

@@ -4,9 +4,10 @@ The defaults are that paper's baseline. The other options are for small data set
 """
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import torch
+from msgspec import Meta
 from torch import Tensor
 
 from vtgfast.data.batch import Batch
@@ -17,24 +18,27 @@ from vtgfast.models.joined import joined_linear
 from vtgfast.models.shuffling import ShuffleOptions, Shuffling
 from vtgfast.nn import BiLSTM, WordGate
 from vtgfast.ops.span_topk import span_topk
+from vtgfast.utils.bounds import BelowOne, Count, NonNegativeFloat, PositiveInt
 
 
 @dataclasses.dataclass(frozen=True)
 class SpanOptions(ModelOptions):
+    """The [model] table of the "span" family. The defaults are the paper's baseline."""
+
     family: str = "span"
-    hidden_size: int = dataclasses.field(default=256, metadata={"min": 1})
-    lstm_layers: int = dataclasses.field(default=2, metadata={"min": 1})
-    blocks: int = dataclasses.field(default=2, metadata={"min": 1})
-    dropout: float = dataclasses.field(default=0.5, metadata={"below": 1})
+    hidden_size: PositiveInt = 256
+    lstm_layers: PositiveInt = 2
+    blocks: PositiveInt = 2
+    dropout: BelowOne = 0.5
     word_projection: bool = True
     gate_bias: bool = True
     boundaries: Literal["floor", "round", "edges"] = "floor"
-    match_size: int = 0
-    match_dropout: float = dataclasses.field(default=0.3, metadata={"below": 1})
-    match_weight: float = 1.0
+    match_size: Count = 0
+    match_dropout: BelowOne = 0.3
+    match_weight: NonNegativeFloat = 1.0
     joint: bool = False
-    smoothing: float = 0.0
-    voters: int = dataclasses.field(default=0, metadata={"below": 1025})
+    smoothing: NonNegativeFloat = 0.0
+    voters: Annotated[int, Meta(ge=0, lt=1025)] = 0
     released: bool = False
     shuffle: ShuffleOptions = dataclasses.field(default_factory=ShuffleOptions)
 
@@ -60,6 +64,8 @@ class Logits(NamedTuple):
 
 
 class SpanModel(Backbone[Encoding]):
+    """The model for frames of `feature_size` channels and words of `word_size`. A call gives its `Logits`."""
+
     def __init__(self, feature_size: int, word_size: int = 300, options: SpanOptions | None = None) -> None:
         options = options or SpanOptions()
         hidden, width = options.hidden_size, 2 * options.hidden_size
@@ -155,7 +161,7 @@ class SpanModel(Backbone[Encoding]):
         return Moments(windows, scores, evidence, inside=inside)
 
     def _first_lstm(self, batch: Batch, lengths: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Its output, and the early match's logits."""
+        """The first video LSTM's output, and the early match's logits."""
         lstm, repeats = self.video_lstms[0], batch.repeats
         if self.match is not None:
             frames, match = self.inputs(batch)

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 import torch
 
 from vtgfast.ops import native
-from vtgfast.ops.stamp import STAMP
+from vtgfast.ops.build_id import BUILD_ID
 
 BACKENDS = ("auto", "reference", "cpu", "triton", "cuda")
 
@@ -55,7 +55,7 @@ def requested() -> str | None:
     """What an op passes on for `choose`. For a compiler, what else decides the choice follows an @."""
     if not torch.compiler.is_compiling():
         return request.name
-    return f"{request.name or ''}@{os.environ.get('VTGFAST_BACKEND', '')}@{STAMP}"
+    return f"{request.name or ''}@{os.environ.get('VTGFAST_BACKEND', '')}@{BUILD_ID}"
 
 
 def choose(op: str, device: torch.device, dtype: torch.dtype, requested: str | None = None) -> str:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from vtgfast.data.files import PathLike
 from vtgfast.reports import plots
 from vtgfast.reports.findings import ROW_NAMES, Attempt, Audit, Estimate, Example, Lengths, Maps, WordMap
 from vtgfast.reports.page import Content, Element, muted, section, tag, write_page
+from vtgfast.utils.paths import PathLike
 
 _STYLE = """
 .verdict { border-left: 6px solid var(--tone); }

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal
 
-from vtgfast.data.queries import Window
+from vtgfast.data.labels.query import Window
 
 FORMAT = 1
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vtgfast.data.files import PathLike
 from vtgfast.reports.page import Content, Element, muted, section, tag, write_page
+from vtgfast.utils.paths import PathLike
 
 _POINTS = 600  # of a timeline; each is the highest of the frames that it stands for
 

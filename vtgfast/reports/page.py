@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from typing import TypeAlias
 
 from vtgfast._version import __version__
-from vtgfast.data.files import PathLike, replacing
+from vtgfast.utils.atomic import replacing
+from vtgfast.utils.paths import PathLike
 
 
 @dataclasses.dataclass(frozen=True)

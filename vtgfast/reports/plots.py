@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from vtgfast.data.queries import Window
+from vtgfast.data.labels.query import Window
 from vtgfast.reports.page import Content, Element, tag
 
 STYLE = """

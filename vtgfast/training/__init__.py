@@ -1,16 +1,16 @@
-"""The loop, recipes and run folders, and the functions behind the commands."""
+"""Training, and the public names of recipes, runs and audits."""
 
+from vtgfast.audit.command import audit
 from vtgfast.reports.findings import Audit
-from vtgfast.training.auditing import audit
+from vtgfast.runs.importing import import_checkpoint
+from vtgfast.runs.inference import Answer
+from vtgfast.runs.loaded_run import LoadedRun
+from vtgfast.runs.prediction import predict
+from vtgfast.runs.recipe import Recipe, load_recipe, recipe_names
 from vtgfast.training.environment import info
-from vtgfast.training.fitting import train
-from vtgfast.training.importing import import_checkpoint
-from vtgfast.training.inference import Answer
-from vtgfast.training.loaded import LoadedRun
+from vtgfast.training.loop import train
 from vtgfast.training.outcome import Outcome
-from vtgfast.training.predicting import predict
 from vtgfast.training.profiling import Profile, profile
-from vtgfast.training.recipe import Recipe, load_recipe, recipe_names
 
 __all__ = [
     "Answer",

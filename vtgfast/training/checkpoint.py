@@ -5,18 +5,16 @@ afterwards and again on resuming. So no stop, wherever it falls, leaves the part
 """
 
 import dataclasses
-import json
 from typing import Any
 
 from torch import Tensor
 
-from vtgfast.data.errors import InputError
-from vtgfast.data.files import write_records
-from vtgfast.training import schema
-from vtgfast.training.recipe import Recipe
-from vtgfast.training.run import Run
-from vtgfast.training.tensor_files import DamagedError
-from vtgfast.training.trainer import result_weights, under
+from vtgfast.runs.folder import Run
+from vtgfast.runs.tensor_files import under
+from vtgfast.training.trainer import result_weights
+from vtgfast.utils.errors import InputError
+from vtgfast.utils.records import write_records
+from vtgfast.utils.stored import DamagedError
 
 Epoch = dict[str, Any]  # a line of metrics.jsonl
 
@@ -25,11 +23,6 @@ _LATEST, _PREVIOUS = "resume", "resume.previous"
 
 def best_epoch(history: list[Epoch], metric: str) -> Epoch:
     return max(history, key=lambda epoch: epoch["val"][metric])
-
-
-def recipe_keys(recipe: Recipe) -> dict[str, Any]:
-    """As they come back from a file."""
-    return json.loads(json.dumps(dict(schema.keys(recipe))))
 
 
 @dataclasses.dataclass(frozen=True)

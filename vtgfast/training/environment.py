@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from vtgfast._version import __version__
-from vtgfast.data.errors import InputError
 from vtgfast.ops import backends, cpu
-from vtgfast.training import devices
-from vtgfast.training.recipe import recipe_names
+from vtgfast.runs.recipe import recipe_names
+from vtgfast.utils import devices
+from vtgfast.utils.errors import InputError
 
 
 def info() -> dict[str, Any]:

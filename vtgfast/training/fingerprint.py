@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from vtgfast.data.dataset import Dataset
-from vtgfast.data.text import kind_of
-from vtgfast.data.words import Vocabulary
-from vtgfast.training.preparation import Data
+from vtgfast.data.text.interface import kind_of
+from vtgfast.data.text.words import Vocabulary
+from vtgfast.training.datasets import Splits
+from vtgfast.training.ranks import Ranks
+from vtgfast.utils.errors import InputError
 
 _SAMPLED = 128  # queries of each data set
 
 
-def fingerprint(data: Data) -> dict[str, Any]:
+def fingerprint(data: Splits) -> dict[str, Any]:
     videos, datasets = data.train.videos, (data.train, data.val)
     sample = [(one, i) for one in datasets for i in range(0, len(one), math.ceil(len(one) / _SAMPLED))]
     if isinstance(data.text, Vocabulary):
@@ -43,7 +45,7 @@ def fingerprint(data: Data) -> dict[str, Any]:
 
 
 def difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
-    """What differs, in the plural."""
+    """The name of the part in which two fingerprints differ, or None if they agree."""
     parts = {
         "queries": "queries",
         "frames": "features' sizes or rate",
@@ -64,3 +66,10 @@ def _first_frame(dataset: Dataset, query: int) -> bytes:
 
 def _digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def require_same_on_all(own: dict[str, Any], ranks: Ranks) -> None:
+    first, *others = ranks.gather(own)
+    for rank, theirs in enumerate(others, 1):
+        if what := difference(first, theirs):
+            raise ranks.reported_once(InputError(f"rank {rank}: the {what} differ from those of rank 0"))

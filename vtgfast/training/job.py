@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from vtgfast.data.errors import InputError, some
-from vtgfast.data.files import PathLike
 from vtgfast.data.sources import Sources
-from vtgfast.training.board import has_tensorboard
-from vtgfast.training.checkpoint import Checkpoint, recipe_keys
-from vtgfast.training.preparation import absolute_path
-from vtgfast.training.recipe import Recipe, load_recipe
-from vtgfast.training.run import Run
+from vtgfast.runs.folder import Run
+from vtgfast.runs.recipe import Recipe, load_recipe, recipe_keys
+from vtgfast.training.checkpoint import Checkpoint
+from vtgfast.training.tensorboard_log import has_tensorboard, require_tensorboard
+from vtgfast.utils.errors import InputError
+from vtgfast.utils.paths import PathLike, absolute_path
+from vtgfast.utils.phrases import some
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ class Job:
     resumes: bool  # a run is in `out`
 
 
-def plan(
+def plan_job(
     recipe: PathLike | Recipe | None,
     settings: Mapping[str, Any] | None,
     sources: Sources | None,
@@ -39,15 +39,15 @@ def plan(
     init: PathLike | None,
     tensorboard: bool,
     resume: bool,
-    held: contextlib.ExitStack,
+    stack: contextlib.ExitStack,
 ) -> Job:
-    """A run that resumes is locked for as long as `held` is open."""
+    """A run that resumes is locked for as long as `stack` is open."""
     run, init = None if out is None else Run(out), None if init is None else absolute_path(init)
     if resume and run is None:
         raise InputError("--resume needs --out, the run to carry on")
     if resume and run is not None and run.exists:
         run.manifest(starting=True)  # not even a lock goes into a newer release's folder
-        held.enter_context(run.locked())
+        stack.enter_context(run.locked())
         return _resumed(Run(run.folder), recipe, settings, sources, init, tensorboard)
     if resume and not (recipe or sources or init):
         raise InputError(f"{out}: there is no run to resume; give its recipe or its data, and it begins")
@@ -58,6 +58,8 @@ def plan(
     resolved = load_recipe(recipe, settings)
     if run is not None:
         run.require_free()
+    if tensorboard:
+        require_tensorboard()
     if resume:
         log.warning("%s: there is no run to resume, so a new one begins", out)
     name = resolved.model.family if isinstance(recipe, Recipe) else Path(recipe).stem
@@ -87,7 +89,9 @@ def _resumed(
                 "--init is ignored: the run began from %s, and goes on from its own state", manifest["init"]
             )
         init = manifest.get("init")
-    if manifest.get("tensorboard") and not tensorboard and not (tensorboard := has_tensorboard()):
+    if tensorboard:
+        require_tensorboard()
+    elif manifest.get("tensorboard") and not (tensorboard := has_tensorboard()):
         log.warning("tensorboard is not installed, so the run's logs for it end here")
     return Job(resolved, sources, run.folder, "", init, tensorboard, resumes=True)
 

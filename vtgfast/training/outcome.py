@@ -6,16 +6,29 @@ from pathlib import Path
 
 import numpy as np
 
-from vtgfast.data.files import write_records
-from vtgfast.training.checkpoint import Epoch
-from vtgfast.training.tensor_files import FORMAT
+from vtgfast.metrics.baselines import blind_baselines, random_baselines
+from vtgfast.metrics.protocols import PROTOCOLS
+from vtgfast.runs.recipe import Recipe
+from vtgfast.runs.tensor_files import FORMAT
+from vtgfast.training.checkpoint import Epoch, best_epoch
+from vtgfast.training.datasets import Splits
+from vtgfast.utils.records import write_records
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """How a run ended. Scores are on the validation set, in percent.
+    """How a run ended. Scores are on the validation set, in percent, by metric.
 
-    Over several `domains`, they are the means of the domains' scores, and there is no one best epoch.
+    Attributes:
+        run: The run folder.
+        synthetic: Whether the data was.
+        protocol: The protocol of the scores.
+        metric: The score that chose the best epoch.
+        best_epoch: Counted from 1; None for a run over several domains.
+        best, last: The scores of the best and the last epoch, or their means over the domains.
+        baselines: The scores of each guess that never sees the video.
+        history: The lines of metrics.jsonl.
+        domains: Each domain's own outcome.
     """
 
     run: str
@@ -28,6 +41,19 @@ class Outcome:
     baselines: dict[str, dict[str, float]]
     history: list[Epoch]
     domains: dict[str, "Outcome"] = dataclasses.field(default_factory=dict)
+
+
+def final_outcome(
+    folder: Path, recipe: Recipe, data: Splits, synthetic: bool, history: list[Epoch]
+) -> Outcome:
+    """The best and the last epoch's scores, beside those of guesses that never see the video."""
+    best = best_epoch(history, recipe.metric)
+    if PROTOCOLS[recipe.protocol].windows:
+        baselines = blind_baselines(data.train, data.val, recipe.protocol)
+    else:
+        baselines = random_baselines(data.val, len(history))
+    about = str(folder), synthetic, recipe.protocol, recipe.metric
+    return Outcome(*about, best["epoch"], best["val"], history[-1]["val"], baselines, history)
 
 
 def mean_outcome(folder: Path, domains: Mapping[str, Outcome]) -> Outcome:

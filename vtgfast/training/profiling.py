@@ -12,21 +12,16 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
-from vtgfast.data.errors import InputError
-from vtgfast.data.files import PathLike
 from vtgfast.ops import backends
 from vtgfast.ops.ranges import named, use_ranges
-from vtgfast.training import devices
-from vtgfast.training.preparation import (
-    Data,
-    build_trainer,
-    given_sources,
-    load_data,
-    synthetic_sources,
-)
-from vtgfast.training.recipe import Recipe, load_recipe
-from vtgfast.training.steps import epoch_steps
+from vtgfast.runs.recipe import Recipe, load_recipe
+from vtgfast.training.batches import epoch_steps
+from vtgfast.training.datasets import Splits, given_sources, load_data, synthetic_sources
+from vtgfast.training.initialization import new_trainer
 from vtgfast.training.trainer import PHASES, Trainer
+from vtgfast.utils import devices
+from vtgfast.utils.errors import InputError
+from vtgfast.utils.paths import PathLike
 
 SYNTHETIC_BATCHES = 8
 
@@ -42,6 +37,8 @@ class Timing:
 
 @dataclasses.dataclass(frozen=True)
 class Profile:
+    """What `profile` measured. `phases`, `ops` and `backends` are by name, and `trace` is a path."""
+
     device: str
     precision: str
     synthetic: bool
@@ -66,9 +63,16 @@ def profile(
     out: PathLike = "trace.json",
     device: str | torch.device | None = None,
 ) -> Profile:
-    """Time `steps` training steps by phase and op, and write their Chrome trace to `out`.
+    """Time training steps by phase and op.
 
-    With no data, a synthetic set of the recipe's shape stands in.
+    Args:
+        recipe, train, features, fps, text, durations, settings, device: As for `train`. With no data, a
+            synthetic set of the recipe's shape stands in.
+        steps: How many to time.
+        out: The .json file for their Chrome trace.
+
+    Returns:
+        The mean times of a step, of its phases and of each op.
     """
     if steps < 1:
         raise InputError(f"--steps must be at least 1, not {steps}")
@@ -89,7 +93,7 @@ def profile(
             )
             sources = synthetic_sources(Path(scratch), dataclasses.replace(recipe, synthetic=shape))
         data = load_data(sources, recipe, device)
-        trainer = build_trainer(recipe, data, device)
+        trainer = new_trainer(recipe, data, device)
         activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.type == "cuda")
         with use_ranges():
             _run_steps(trainer, data, steps)  # the same batches, so that nothing is compiled while timed
@@ -114,7 +118,7 @@ def profile(
     )
 
 
-def _run_steps(trainer: Trainer, data: Data, steps: int) -> None:
+def _run_steps(trainer: Trainer, data: Splits, steps: int) -> None:
     recipe, device = trainer.recipe, trainer.device
     epochs = (epoch_steps(recipe, data.train, epoch, device) for epoch in itertools.count(1))
     for step in itertools.islice(itertools.chain.from_iterable(epochs), steps):

@@ -1,4 +1,4 @@
-"""One training step, and the state that steps change."""
+"""The one place where a training step is taken, and the state that steps change."""
 
 import contextlib
 import copy
@@ -13,9 +13,10 @@ from torch.nn.parallel import DistributedDataParallel
 from vtgfast.data.batch import Batch
 from vtgfast.models import Model
 from vtgfast.ops.ranges import named
-from vtgfast.training import devices
-from vtgfast.training.recipe import Recipe
-from vtgfast.training.team import ALONE, Team
+from vtgfast.runs.recipe import Recipe
+from vtgfast.runs.tensor_files import under
+from vtgfast.training.ranks import SINGLE_PROCESS, Ranks
+from vtgfast.utils import devices
 
 PHASES = ("load", "forward", "backward", "optimizer", "average")
 
@@ -24,15 +25,20 @@ class Trainer:
     """A model with its optimiser. Nothing in a lone process's step waits for the GPU."""
 
     def __init__(
-        self, model: Model, recipe: Recipe, steps_per_epoch: int, device: torch.device, team: Team = ALONE
+        self,
+        model: Model,
+        recipe: Recipe,
+        steps_per_epoch: int,
+        device: torch.device,
+        ranks: Ranks = SINGLE_PROCESS,
     ) -> None:
-        self.recipe, self.device, self.steps_per_epoch, self.team = recipe, device, steps_per_epoch, team
+        self.recipe, self.device, self.steps_per_epoch, self.ranks = recipe, device, steps_per_epoch, ranks
         self.precision = devices.training_precision(recipe.precision, device)
         self.steps = 0
         # `result` is what is validated and saved: a moving average of the weights, or the model itself.
         self.result = copy.deepcopy(model).to(device) if recipe.average_epochs else model
         self.model = model.to(device)
-        self._parallel = _parallel(self.model) if team.size > 1 else None
+        self._parallel = _parallel(self.model) if ranks.size > 1 else None
         self._weights: list[Tensor] = list(self.model.parameters())
         self._averages: list[Tensor] = list(self.result.parameters())
         optimizer = torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam
@@ -52,7 +58,7 @@ class Trainer:
 
     @property
     def learning_rate(self) -> float:
-        """Of the next step."""
+        """The rate of the next step."""
         dropped = 0 < self.recipe.drop_after <= self.steps // self.steps_per_epoch
         warming = self.steps < self.recipe.warmup_steps
         share = 0.001 + 0.999 * self.steps / self.recipe.warmup_steps if warming else 1
@@ -92,7 +98,7 @@ class Trainer:
             total = torch.stack(list(losses.values())).sum()
         with named("backward"):
             # DistributedDataParallel divides by the number of ranks.
-            self.scaler.scale(total if self._parallel is None else total * self.team.size).backward()
+            self.scaler.scale(total if self._parallel is None else total * self.ranks.size).backward()
         return {name: loss.detach() for name, loss in losses.items()}
 
     def _update(self) -> None:
@@ -130,12 +136,8 @@ class Trainer:
         return {"model.": self.model} | ({} if self.result is self.model else {"average.": self.result})
 
 
-def under(prefix: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {key.removeprefix(prefix): value for key, value in tensors.items() if key.startswith(prefix)}
-
-
 def result_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Those of a trainer's `result`, from its `state`."""
+    """The weights of a trainer's `result`, picked from its `state`."""
     return under("average.", state) or under("model.", state)
 
 

@@ -1,8 +1,8 @@
 """From video files and a sentence to moments. Using it needs the `video` extra."""
 
-from vtgfast.video.extraction import Extraction, extract
-from vtgfast.video.moment import Moment
-from vtgfast.video.removal import remove
-from vtgfast.video.search import Library, find
+from vtgfast.video.extraction.command import Extraction, extract
+from vtgfast.video.extraction.removal import remove
+from vtgfast.video.search.library import Library, find
+from vtgfast.video.search.moments import Moment
 
 __all__ = ["Extraction", "Library", "Moment", "extract", "find", "remove"]

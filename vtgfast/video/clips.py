@@ -12,7 +12,7 @@ import av
 import numpy as np
 
 from vtgfast.video.decoding import VideoFile, open_video
-from vtgfast.video.pictures import Painter, orientation
+from vtgfast.video.frames import FrameConverter, orientation
 
 _TIME_BASE = Fraction(1, 90_000)
 _SAMPLE_RATE = 48_000
@@ -40,12 +40,12 @@ def write_clip(
 
 class _Pictures:
     def __init__(self, out: Any, video: VideoFile, first: av.VideoFrame, longest: float, crf: int) -> None:
-        self._painter = Painter(video.pixel_aspect)
+        self._converter = FrameConverter(video.pixel_aspect)
         self._upright = orientation(first) == (False, 1, 1) and not first.format.is_rgb
         # Without B-frames, a frame's duration in the file is the one that it is given.
         options = {"crf": str(crf), "preset": "veryfast", "bf": "0"}
         self._stream = stream = out.add_stream("h264", rate=video.rate, options=options)
-        stream.height, stream.width = self._painter.fitted(first, longest)
+        stream.height, stream.width = self._converter.bounded_size(first, longest)
         stream.pix_fmt, stream.codec_context.time_base = "yuv420p", _TIME_BASE
         given, made = video.stream.codec_context, stream.codec_context
         made.color_primaries, made.color_trc = given.color_primaries, given.color_trc
@@ -68,7 +68,7 @@ class _Pictures:
         height, width = self._stream.height, self._stream.width
         if self._upright:
             return frame.reformat(width, height, "yuv420p", dst_color_range="MPEG")
-        picture = av.VideoFrame.from_ndarray(self._painter.paint(frame, height, width), "rgb24")
+        picture = av.VideoFrame.from_ndarray(self._converter.to_rgb(frame, height, width), "rgb24")
         return picture.reformat(format="yuv420p", dst_colorspace="ITU601", dst_color_range="MPEG")
 
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import av
 
-from vtgfast.data.errors import InputError
+from vtgfast.utils.errors import InputError
 
 # Containers that hold their own data. Playlists and scripts, which open other files or URLs, are left out.
 _FORMATS = (
@@ -26,7 +26,7 @@ _EXACT_KEYFRAMES = (*_INDEXED, "mpegts", "flv")
 
 _CLOCK_JUMP = 10.0  # seconds
 _LONGEST_STILL = 24 * 3600.0  # a longer gap between frames is a damaged timestamp
-_HELD_BYTES = 32 << 20
+_PENDING_BYTES = 32 << 20
 _REORDERED_FRAMES = 16
 _TICK = 1e-3  # Matroska rounds times to this
 
@@ -184,21 +184,21 @@ class VideoFile:
 
     def _needed_frames(self, wanted: Callable[[], float]) -> Iterator[av.VideoFrame]:
         """Packets wait until one is past `wanted()`. If a keyframe comes first, they are never decoded."""
-        held: list[Any] = []
-        held_bytes = 0
+        pending: list[Any] = []
+        pending_bytes = 0
         for packet in self._packets(self.stream):
             exact = self._format in _EXACT_KEYFRAMES and packet.pts is not None
             early = exact and self._seconds(packet) <= wanted()
-            if early and held and packet.is_keyframe and not packet.is_discard:
-                held, held_bytes = [], 0
+            if early and pending and packet.is_keyframe and not packet.is_discard:
+                pending, pending_bytes = [], 0
                 self.stream.codec_context.flush_buffers()
-            held.append(packet)
-            held_bytes += packet.size + 1024  # with the objects around the data
-            if not early or held_bytes > _HELD_BYTES:
-                for waiting in held:
+            pending.append(packet)
+            pending_bytes += packet.size + 1024  # with the objects around the data
+            if not early or pending_bytes > _PENDING_BYTES:
+                for waiting in pending:
                     yield from self._decode(self.stream, waiting)
-                held, held_bytes = [], 0
-        for waiting in (*held, None):
+                pending, pending_bytes = [], 0
+        for waiting in (*pending, None):
             yield from self._decode(self.stream, waiting)
 
     def _decode(self, stream: Any, packet: Any) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from vtgfast.data.errors import InputError
+from vtgfast.utils.errors import InputError
 
 _PACKAGES = ("av", "PIL", "transformers")
 

@@ -2,11 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from vtgfast.data.errors import InputError
-from vtgfast.data.naming import VIDEO_SUFFIXES
+from vtgfast.data.labels.naming import VIDEO_SUFFIXES
+from vtgfast.utils.errors import InputError
+from vtgfast.utils.paths import walk_files
 
 _VIDEO_NAME = re.compile(rf"[^.].*\.({VIDEO_SUFFIXES})", re.IGNORECASE | re.DOTALL)
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
@@ -17,7 +18,7 @@ def video_files(paths: Sequence[str]) -> list[str]:
     found: dict[str, str] = {}
     for path in paths:
         if os.path.isdir(path):
-            if not (files := list(_walk(path))):
+            if not (files := list(filter(has_video_name, walk_files(path, follow_links=True, strict=True)))):
                 raise InputError(f"{path}: no videos in this folder; name a file whose suffix is unusual")
         elif os.path.isfile(path):
             files = [path]
@@ -51,19 +52,3 @@ def cache_folder() -> Path:
     if folder := os.environ.get("VTGFAST_CACHE"):
         return Path(folder)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vtgfast")
-
-
-def _walk(top: str) -> Iterator[str]:
-    def refuse(error: OSError) -> None:
-        raise error
-
-    seen = set()
-    for folder, folders, files in os.walk(top, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(folder)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in sorted(files):
-            if has_video_name(name):
-                yield os.path.join(folder, name)

@@ -6,6 +6,7 @@ import csv
 import io
 import json
 import random
+import re
 
 import pytest
 from hypothesis import given
@@ -39,7 +40,13 @@ def numbered(rows):
     return [(vid, start, end, f"{index} {text}") for index, (vid, start, end, text) in enumerate(rows)]
 
 
+def in_french(text):
+    return re.sub(r"é|\\u00e9|€|\\u20ac", " le café est fermé et coûte 5 € ", text)
+
+
 def assert_reads_back(folder, text, saved, rows):
+    if saved[0] == "cp1252":  # only its language tells such a file, so its accents come in real words
+        text, rows = in_french(text), [(*row[:3], in_french(row[3])) for row in rows]
     (folder / "labels").write_text(text, encoding=saved[0], newline=saved[1])
     queries = read_queries(folder / "labels")
     assert sorted((q.vid, q.windows, q.text) for q in queries) == sorted(

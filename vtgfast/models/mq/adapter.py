@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vtgfast.data.batch import Repeats
-from vtgfast.models.mq.options import MQOptions
+from vtgfast.models.mq.options import MQConfig
 from vtgfast.models.mq.temporal import TemporalLayer, position_codes
 from vtgfast.ops.normed_linear import normed_linear
 
@@ -25,7 +25,7 @@ class Adapted(NamedTuple):
 
 class Adapter(torch.nn.Module):
     def __init__(
-        self, feature_size: int, word_size: int, layers: int, tokens: int, options: MQOptions
+        self, feature_size: int, word_size: int, layers: int, tokens: int, options: MQConfig
     ) -> None:
         super().__init__()
         self.width = width = options.width

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from vtgfast.data.batch import Batch
 from vtgfast.models.consensus import consensus
 from vtgfast.models.interface import Moments
-from vtgfast.models.mq.options import MQOptions
+from vtgfast.models.mq.options import MQConfig
 from vtgfast.models.mq.points import Points
 from vtgfast.ops.temporal_nms import temporal_nms
 
@@ -19,7 +19,7 @@ def rank_windows(
     batch: Batch,
     count: int,
     nms_iou: float,
-    options: MQOptions,
+    options: MQConfig,
 ) -> Moments:
     """The `count` best windows, in frames. `scores` [B, M] are negative in padding."""
     before, after = (distances * points.strides[:, None]).unbind(2)

@@ -1,3 +1,5 @@
+"""The moment-quantization model: an adapter, a codebook, a pyramid and its heads."""
+
 import dataclasses
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -8,17 +10,27 @@ from torch.nn import functional as F
 
 from vtgfast.data.batch import Batch, Repeats
 from vtgfast.models.backbone import Backbone, Encoding, match_loss
-from vtgfast.models.interface import Moments
+from vtgfast.models.interface import Model, Moments
 from vtgfast.models.mq import decoding, losses
 from vtgfast.models.mq.adapter import Adapter
 from vtgfast.models.mq.head import Head
-from vtgfast.models.mq.options import MQOptions
+from vtgfast.models.mq.options import MQConfig
 from vtgfast.models.mq.points import Points, assign_targets, inside, make_points, widen
 from vtgfast.models.mq.quantizer import Quantizer
+from vtgfast.models.shuffling import Shuffling
 from vtgfast.nn import Codebook, ConvPyramid
 from vtgfast.reference.results import Assignment
 
 PRIOR_FRAMES = 32768  # the most that k-means sees
+
+
+@dataclasses.dataclass(frozen=True)
+class MQOptions(MQConfig):
+    """The [model] table of the "mq" family. The defaults are the paper's for QVHighlights, but for `unit`."""
+
+    def build(self, feature_size: int, word_size: int, grid: tuple[int, ...] = ()) -> Model:
+        model = MQModel(feature_size, word_size, self, grid)
+        return Shuffling(model, self.shuffle) if self.shuffle.active else model
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -175,7 +187,7 @@ class MQModel(Backbone[MQEncoding]):
         return Outputs(logits, distances, mask, points, cosines)
 
     def _head_losses(self, out: Outputs, batch: Batch) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        """Also each frame's saliency label, and whether it may be drawn as the positive one."""
+        """The heads' losses, each frame's saliency label, and which frames may be drawn as the positive."""
         options = self.options.loss
         if out.distances is None:
             if batch.saliency is None or batch.salient is None:

@@ -1,22 +1,23 @@
+"""The keys of the moment-quantization model."""
+
 import dataclasses
-from typing import Any, Literal
+from typing import Annotated, Literal
 
-from vtgfast.models.interface import Model, ModelOptions
-from vtgfast.models.shuffling import ShuffleOptions, Shuffling
+from msgspec import Meta
 
-
-def _limited(default: float, **limits: float) -> Any:
-    return dataclasses.field(default=default, metadata=limits)
+from vtgfast.models.interface import ModelOptions
+from vtgfast.models.shuffling import ShuffleOptions
+from vtgfast.utils.bounds import BelowOne, Count, NonNegativeFloat, PositiveFloat, PositiveInt, TwoOrMore
 
 
 @dataclasses.dataclass(frozen=True)
 class CodebookOptions:
     """A recipe's [model.codebook] table. With no codes, there is no codebook."""
 
-    codes: int = 1024
+    codes: Count = 1024
     position: Literal["moment", "clip", "image"] = "moment"
     output: Literal["soft", "hard", "modulated", "softmax"] = "soft"
-    temperature: float = _limited(16.0, above=0)
+    temperature: PositiveFloat = 16.0
     dynamic: bool = True
     projector: bool = True
     start: Literal["prior", "random"] = "prior"
@@ -26,48 +27,42 @@ class CodebookOptions:
 class LossOptions:
     """A recipe's [model.loss] table: each loss's weight, then the variants."""
 
-    score: float = _limited(2.0, above=0)
-    boundary: float = 0.2
-    saliency: float = 0.1
-    video: float = 0.1
-    layer: float = 0.05
-    codebook: float = 1.0
-    commitment: float = 0.25
-    match: float = 1.0
-    focal_alpha: float = _limited(0.9, below=1)
+    score: PositiveFloat = 2.0
+    boundary: NonNegativeFloat = 0.2
+    saliency: NonNegativeFloat = 0.1
+    video: NonNegativeFloat = 0.1
+    layer: NonNegativeFloat = 0.05
+    codebook: NonNegativeFloat = 1.0
+    commitment: NonNegativeFloat = 0.25
+    match: NonNegativeFloat = 1.0
+    focal_alpha: BelowOne = 0.9
     boundary_form: Literal["distances", "centre_width"] = "distances"
     saliency_across_batch: bool = True
     saliency_ties: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
-class MQOptions(ModelOptions):
-    """The defaults are the paper's model for QVHighlights, but for the rounding `unit`."""
+class MQConfig(ModelOptions):
+    """The fields of `MQOptions`, which the model's parts read."""
 
     family: str = "mq"
     task: Literal["moments", "highlights"] = "moments"
-    width: int = _limited(256, min=2)
-    heads: int = _limited(8, min=1)
-    levels: int = _limited(4, min=1, below=17)
-    dropout: float = _limited(0.5, below=1)
-    drop_path: float = _limited(0.1, below=1)
+    width: TwoOrMore = 256
+    heads: PositiveInt = 8
+    levels: Annotated[int, Meta(ge=1, lt=17)] = 4
+    dropout: BelowOne = 0.5
+    drop_path: BelowOne = 0.1
     time_features: bool = True
     rectify: bool = True
-    match_size: int = 0
-    match_dropout: float = _limited(0.3, below=1)
-    candidates: int = _limited(50, min=1, below=1025)
-    unit: float = 0.0
+    match_size: Count = 0
+    match_dropout: BelowOne = 0.3
+    candidates: Annotated[int, Meta(ge=1, lt=1025)] = 50
+    unit: NonNegativeFloat = 0.0
     nms: Literal["hard", "linear"] = "hard"
-    consensus: float = 0.0
+    consensus: NonNegativeFloat = 0.0
     codebook: CodebookOptions = dataclasses.field(default_factory=CodebookOptions)
     loss: LossOptions = dataclasses.field(default_factory=LossOptions)
     shuffle: ShuffleOptions = dataclasses.field(default_factory=ShuffleOptions)
-
-    def build(self, feature_size: int, word_size: int, grid: tuple[int, ...] = ()) -> Model:
-        from vtgfast.models.mq.model import MQModel  # it imports this module
-
-        model = MQModel(feature_size, word_size, self, grid)
-        return Shuffling(model, self.shuffle) if self.shuffle.active else model
 
     def conflict(self, windows: bool, layers: bool) -> str | None:
         if self.width % 2 or self.width % self.heads:

@@ -1,5 +1,9 @@
 import dataclasses
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from vtgfast.utils.bounds import NonNegativeFloat
 
 
 @dataclasses.dataclass(frozen=True)
@@ -7,12 +11,12 @@ class ShuffleOptions:
     """A recipe's [model.shuffle] table. The defaults leave the model as it is."""
 
     move: Literal["insert", "rotate"] = "insert"
-    grounding: float = dataclasses.field(default=0.0, metadata={"max": 1})
+    grounding: Annotated[float, Meta(ge=0, le=1)] = 0.0
     gate: Literal["none", "logit", "sigmoid"] = "none"
-    intra: float = 0.0
+    intra: NonNegativeFloat = 0.0
     intra_videos: Literal["both", "original"] = "both"
-    inter: float = 0.0
-    order: float = 0.0
+    inter: NonNegativeFloat = 0.0
+    order: NonNegativeFloat = 0.0
     discriminator: Literal["pairs", "mlp"] = "pairs"
 
     @property

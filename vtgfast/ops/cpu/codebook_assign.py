@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vtgfast.ops.cpu.handover import call, deliver, gradient_buffers, narrowed, staging
+from vtgfast.ops.cpu.dlpack import call, deliver, gradient_buffers, narrowed, staging
 from vtgfast.ops.fused import Tensors
 
 

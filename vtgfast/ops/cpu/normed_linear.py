@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from vtgfast.ops import native
-from vtgfast.ops.cpu.handover import capsules, deliver, gradient_buffers, staging
+from vtgfast.ops.cpu.dlpack import capsules, deliver, gradient_buffers, staging
 from vtgfast.ops.fused import Tensors
 
 

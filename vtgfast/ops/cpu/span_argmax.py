@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from vtgfast.ops import native
-from vtgfast.ops.cpu.handover import capsules
+from vtgfast.ops.cpu.dlpack import capsules
 from vtgfast.ops.fused import Tensors
 
 
@@ -22,7 +22,7 @@ def allocate(
 def forward(
     inputs: Tensors, outputs: list[Tensor], saved: list[Tensor], max_length: int | None, strict: bool
 ) -> None:
-    # Not through `handover.call`: this op is so short that the detour shows.
+    # Not through `dlpack.call`: this op is so short that the detour shows.
     native.module().cpu.span_argmax(
         capsules(inputs), capsules(outputs), max_length, strict, torch.get_num_threads()
     )

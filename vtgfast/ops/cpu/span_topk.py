@@ -2,7 +2,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vtgfast.ops.cpu.handover import call
+from vtgfast.ops.cpu.dlpack import call
 from vtgfast.ops.cpu.span_argmax import empty_spans
 from vtgfast.ops.fused import Tensors
 

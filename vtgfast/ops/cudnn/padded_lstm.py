@@ -43,9 +43,9 @@ def _run(x: Tensor, flat: Tensor, hidden: int) -> tuple[Tensor, Tensor]:
         output, _, c_n = torch.lstm(x.flatten(0, 1), rows, state, weights, True, 1, 0.0, train, False)
     if c_n.grad_fn is not None:
         # The backward pass reads the switch again when it runs.
-        held = contextlib.ExitStack()
-        c_n.grad_fn.register_prehook(lambda _: held.enter_context(_without_tf32()))
-        c_n.grad_fn.register_hook(lambda *_: held.close())
+        stack = contextlib.ExitStack()
+        c_n.grad_fn.register_prehook(lambda _: stack.enter_context(_without_tf32()))
+        c_n.grad_fn.register_hook(lambda *_: stack.close())
     return output.unflatten(0, (frames, batch)), c_n
 
 

@@ -1,0 +1,80 @@
+"""Runs that earlier releases stored, on a machine whose paths are not this one's."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+
+from tests.fixtures.make_runs import RUNS, inputs, training_data
+from vtgfast.data import InputError
+from vtgfast.runs.folder import Run
+from vtgfast.runs.matcher import Matcher
+from vtgfast.runs.tensor_files import FORMAT
+from vtgfast.training import LoadedRun, audit, predict, train
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture(params=range(1, FORMAT + 1), ids="format {}".format)
+def root(request, tmp_path):
+    return shutil.copytree(FIXTURES / f"runs-{request.param}", tmp_path / "runs")
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_it_predicts_what_it_did(root, name):
+    for checkpoint, expected in json.loads((root / "expected.json").read_text())[name].items():
+        rows = predict(root / name, checkpoint=checkpoint, **inputs(root, name))
+        assert [row.qid for row in rows] == [row["qid"] for row in expected]
+        for row, then in zip(rows, expected, strict=True):
+            for part in ("windows", "scores", "saliency"):
+                np.testing.assert_allclose(getattr(row, part) or [], then[part] or [], rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_it_resumes_and_fine_tunes(root, name):
+    log = next((root / name).rglob("metrics.jsonl"))
+    before, weights = log.read_text(), log.with_name("best.safetensors")
+    best = safetensors.torch.load(weights.read_bytes())
+    train(out=root / name, resume=True, **training_data(root, name))
+    assert all(value.equal(best[key]) for key, value in safetensors.torch.load(weights.read_bytes()).items())
+    train(out=root / name, resume=True, settings={"epochs": 4}, **training_data(root, name))
+    assert log.read_text().startswith(before)
+    assert len(log.read_text().splitlines()) == 4
+    assert train(
+        init=root / name, out=root / "tuned", settings={"epochs": 1}, **training_data(root, name)
+    ).best
+
+
+def test_its_other_parts_open(root):
+    run = LoadedRun(root / "span")
+    assert (run.features.widths, run.features.fps, len(run.training_queries())) == ([4], 1, 6)
+    assert Matcher.load(Run(run.folder)).weight.shape == (4, 4)
+    assert Run(run.folder).signatures()[0][0].count == 4
+    assert len(LoadedRun(root / "highlights").training_queries()) == 8
+    audit(root / "mq", out=root / "audit.html", **inputs(root, "mq"))
+    assert (root / "audit.html").is_file()
+
+
+def test_predicting_writes_nothing_into_it(root):
+    before = sorted(root.rglob("*"))
+    predict(root / "mq", **inputs(root, "mq"))
+    assert sorted(root.rglob("*")) == before
+
+
+@pytest.mark.parametrize("file", ["run.json", "recipe.toml", "best", "resume", "vocabulary", "signatures"])
+def test_a_newer_format_is_refused_and_left_as_it_is(root, file):
+    path = root / "mq" / (file if "." in file else f"{file}.safetensors")
+    newer = re.sub(rb'(format\\?"?(?::| =) )\d', rb"\g<1>9", path.read_bytes(), count=1)
+    path.write_bytes(newer)
+    message = rf"{path.name}: .*format 9, but this vtgfast reads format {FORMAT}; upgrade vtgfast$"
+    if file != "resume":
+        with pytest.raises(InputError, match=message):
+            predict(root / "mq", **inputs(root, "mq"))
+    if file in ("run.json", "recipe.toml", "resume"):
+        with pytest.raises(InputError, match=message):
+            train(out=root / "mq", resume=True, **training_data(root, "mq"))
+    assert path.read_bytes() == newer

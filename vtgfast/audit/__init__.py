@@ -1,0 +1,1 @@
+"""Does a model look at the video? The public name is `vtgfast.training.audit`."""

@@ -1,0 +1,68 @@
+"""Each query's scores, for the subject and for the blind guesses."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from vtgfast.audit.bootstrap import number_videos
+from vtgfast.data.labels.predictions import Prediction
+from vtgfast.data.labels.query import Query
+from vtgfast.metrics import baselines
+from vtgfast.metrics.protocols import Protocol
+from vtgfast.utils.errors import InputError
+
+Scores = dict[str, np.ndarray]  # by metric, a fraction for each query
+Guesser = Callable[[Sequence[Query], Sequence[Query]], dict[str, list[Prediction]]]
+
+SHOWN = (
+    *("R1@0.3", "R1@0.5", "R1@0.7", "mIoU", "dR1@0.5", "mAP"),
+    *("MR-full-R1@0.5", "MR-full-R1@0.7", "MR-full-mAP", "HL-min-VeryGood-mAP", "HL-min-VeryGood-Hit1"),
+)
+HEADLINES = ("R1@0.5", "MR-full-R1@0.5", "HL-min-VeryGood-mAP", "mAP")
+_RANDOM_ANSWERS = 3000  # in all, which puts their mean within about a point of its limit
+
+
+def score(protocol: Protocol, predictions: Sequence[Prediction], queries: Sequence[Query]) -> Scores:
+    found = protocol.by_query(predictions, queries)
+    return {metric: found[metric] for metric in SHOWN if metric in found}
+
+
+def query_weights(protocol: Protocol, queries: Sequence[Query]) -> np.ndarray:
+    """The highlight protocols give every domain the same weight; the others, every query."""
+    sizes = Counter(query.domain for query in queries)
+    return np.array([1.0 if protocol.windows else 1 / sizes[query.domain] for query in queries])
+
+
+def score_blind(
+    protocol: Protocol, metric: str, queries: Sequence[Query], train: Sequence[Query] | None, seed: int
+) -> dict[str, Scores]:
+    """The guesses that compete on `metric`. With no `train`, each video's are learnt from other videos."""
+    windows = baselines.of_best_window(metric)
+    if not windows and (unrated := [query for query in train or () if query.ratings is None]):
+        raise InputError(f"{unrated[0].where}: saliency is what is audited, but the query has no rated clips")
+    guess: Guesser = baselines.guess_windows if windows else baselines.guess_saliency
+    guesses = _cross_validate(guess, queries) if train is None else guess(train, queries)
+    found = {name: score(protocol, rows, queries) for name, rows in guesses.items()}
+    if windows:
+        return {name: {m: row[m] for m in row if baselines.of_best_window(m)} for name, row in found.items()}
+    return found | {"random": _score_at_random(protocol, queries, seed)}
+
+
+def _cross_validate(guess: Guesser, queries: Sequence[Query]) -> dict[str, list[Prediction]]:
+    folds = number_videos([query.vid for query in queries]) % baselines.FOLDS
+    found: dict[str, dict[int, Prediction]] = defaultdict(dict)
+    for fold in np.unique(folds) if folds.any() else ():
+        held_out, rest = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
+        for name, rows in guess([queries[i] for i in rest], [queries[i] for i in held_out]).items():
+            found[name].update(zip(held_out.tolist(), rows, strict=True))
+    return {name: [rows[index] for index in range(len(queries))] for name, rows in found.items()}
+
+
+def _score_at_random(protocol: Protocol, queries: Sequence[Query], seed: int) -> Scores:
+    rng, clips = np.random.default_rng(seed), [len(baselines.mean_ratings(query)) for query in queries]
+    draws = []
+    for _ in range(1 + _RANDOM_ANSWERS // len(queries)):
+        guesses = [Prediction(None, None, None, None, saliency=tuple(rng.random(n).tolist())) for n in clips]
+        draws.append(score(protocol, guesses, queries))
+    return {metric: np.mean([draw[metric] for draw in draws], 0) for metric in draws[0]}

@@ -1,0 +1,1 @@
+"""Queries, their labels and predictions, in every layout that is read."""

@@ -1,0 +1,112 @@
+"""The table that a person makes: video, start, end and query, a row for each window."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+
+from vtgfast.data.labels.durations import VIDEO_HEADINGS, read_duration
+from vtgfast.data.labels.layouts.label_file import LabelFile
+from vtgfast.data.labels.naming import one_spelling
+from vtgfast.data.labels.query import Query, Window, read_name, read_sentence, wording
+from vtgfast.data.labels.tables import Header, Row, find_header, read_rows, text_cell
+from vtgfast.data.labels.times import Cell, read_times
+from vtgfast.utils.errors import InputError
+from vtgfast.utils.phrases import some
+
+log = logging.getLogger(__name__)
+
+_COLUMNS = {
+    "video": VIDEO_HEADINGS,
+    "start": ("starttime", "timestart", "startsec", "startseconds", "begin", "from"),
+    "end": ("endtime", "timeend", "endsec", "endseconds", "stop", "stoptime", "to"),
+    "query": ("sentence", "text", "description", "caption", "querytext"),
+    "qid": ("queryid",),
+    "video_duration": ("videolength",),
+    "duration": (),
+    "domain": (),
+}
+
+
+def fits(source: LabelFile) -> bool:
+    return find_header(source.text, source.path, _COLUMNS) is not None
+
+
+def read(source: LabelFile) -> Iterator[Query]:
+    """Rows of one query come with one id."""
+    header = find_header(source.text, source.path, _COLUMNS)
+    assert header is not None
+    timed = header.columns.keys() & {"start", "end"}
+    needed = ("video", "query", "start", "end") if timed and source.labelled else ("video", "query")
+    if missing := [name for name in needed if name not in header.columns]:
+        raise InputError(
+            f"{source.path}, line {header.line}: no column named {' or '.join(missing)}; "
+            f"the header has {some(map(repr, header.cells), 8)}"
+        )
+    header, rows = _without_units(header, read_rows(source.text, source.path, header))
+    spellings = one_spelling(read_name(text_cell(row, "video"), "the video", row.where) for row in rows)
+    rows = [row._replace(cells=row.cells | {"video": spellings[row.cells["video"]]}) for row in rows]
+    names = [(row.cells["video"], text_cell(row, "query")) for row in rows]
+    times = _times(rows, header, source.labelled)
+    durations = _durations(rows, times, source)
+    positions: dict[tuple[str, str], int] = {}
+    for row, (vid, text), found in zip(rows, names, times, strict=True):
+        text = read_sentence(text, row.where)
+        position = positions.setdefault((vid, wording(text)), len(positions))
+        qid = _given_id(row) if row.cells.get("qid") else source.make_id(position)
+        windows = _windows(row, found) if source.labelled else ()
+        yield Query(qid, vid, text, durations.get(vid), windows, row.where, row.cells.get("domain") or None)
+
+
+def _without_units(header: Header, rows: list[Row]) -> tuple[Header, list[Row]]:
+    """A first row that holds only words such as "ms" belongs to the header."""
+    first = rows[0].cells if rows else {}
+    if not first or first["video"] or first["query"] or any(map(str.isdigit, "".join(first.values()))):
+        return header, rows
+    units = {name: cell.lower().strip("()[]- ") or header.units[name] for name, cell in first.items()}
+    return dataclasses.replace(header, units=units), rows[1:]
+
+
+def _given_id(row: Row) -> int | str:
+    qid = read_name(text_cell(row, "qid"), "the qid", row.where)
+    return int(qid) if qid.isdecimal() and len(qid) < 19 and str(int(qid)) == qid else qid
+
+
+def _times(rows: Sequence[Row], header: Header, labelled: bool) -> list[dict[str, float]]:
+    """Each row's filled cells of time, in seconds."""
+    names = ["video_duration" if "video_duration" in header.columns else "duration"]
+    if labelled or "duration" in header.columns:
+        names += ["start", "end"]
+    places = [(index, name) for index, row in enumerate(rows) for name in names if row.cells.get(name)]
+    cells = [
+        Cell(rows[i].cells[name], f"the {name.replace('_', ' ')}", rows[i].where, header.units[name])
+        for i, name in places
+    ]
+    times: list[dict[str, float]] = [{} for _ in rows]
+    for (index, name), value in zip(places, read_times(cells, header.decimal_mark), strict=True):
+        times[index][name] = value
+    return times
+
+
+def _windows(row: Row, times: dict[str, float]) -> tuple[Window, ...]:
+    if ("start" in times) != ("end" in times):
+        raise InputError(f"{row.where}: the {'end' if 'start' in times else 'start'} is empty")
+    return ((times["start"], times["end"]),) if "start" in times else ()
+
+
+def _durations(rows: Sequence[Row], times: Sequence[dict[str, float]], source: LabelFile) -> dict[str, float]:
+    """Each video's. A column named just "duration" may be the moment's instead."""
+    full = [found for found in times if found.keys() >= {"start", "end", "duration"}]
+    spans = sum(abs(found["end"] - found["start"] - found["duration"]) <= 1 for found in full)
+    in_place_of_ends = not full and any(found.keys() >= {"start", "duration"} for found in times)
+    if 2 * spans > len(full) or in_place_of_ends:
+        log.info("%s: the column 'duration' is taken to be the moment's, not the video's", source.path)
+        return {}
+    durations: dict[str, float] = {}
+    for row, found in zip(rows, times, strict=True):
+        duration = read_duration(found.get("video_duration", found.get("duration")), row.where)
+        if duration and (earlier := durations.setdefault(row.cells["video"], duration)) != duration:
+            raise InputError(
+                f"{row.where}: the video lasts {duration:g} s, but {earlier:g} s in a row above; "
+                "rename the column if it is not the video's duration"
+            )
+    return durations

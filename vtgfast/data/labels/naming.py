@@ -1,0 +1,127 @@
+"""Which stored name an id means. Labels and feature files seldom spell a video alike."""
+
+import bisect
+import functools
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from vtgfast.utils.errors import FeatureError
+from vtgfast.utils.phrases import brief, some
+
+MAX_ID_LENGTH = 1024
+
+VIDEO_SUFFIXES = "3g[2p]|asf|avi|dv|f4v|flv|m2ts|m4v|mkv|mov|mp4|mpe?g|mts|mxf|ogv|qt|ts|vob|webm|wmv|y4m"
+
+# The rest can be decoded too, but in a folder they are as likely to be pictures, sound or raw streams.
+_VIDEO_SUFFIX = re.compile(rf"(?<=.)\.({VIDEO_SUFFIXES}|gif|h264|hevc|ivf|nut|ogg|rm)$", re.I)
+_DECORATION = re.compile(r"^(v_)+|-cam-002$")  # ActivityNet's and TACoS's
+
+
+class _Path(NamedTuple):
+    folders: tuple[str, ...]
+    stem: str
+    suffix: str
+
+    @classmethod
+    def of(cls, name: str) -> "_Path":
+        parts = re.split(r"[/\\]", unicodedata.normalize("NFC", name))
+        *folders, leaf = [part for part in parts if part not in ("", ".", "..")] or [""]
+        stem = _VIDEO_SUFFIX.sub("", leaf)
+        return cls(tuple(folder.casefold() for folder in folders), stem, leaf[len(stem) :].lower())
+
+    def agrees(self, other: "_Path") -> bool:
+        """Whatever both say of the folders and the suffix is the same."""
+        folders = all(a == b for a, b in zip(self.folders[::-1], other.folders[::-1], strict=False))
+        return folders and len({self.suffix, other.suffix} - {""}) < 2
+
+
+# From the strictest to the loosest; the first that finds anything decides.
+_SPELLINGS: tuple[Callable[[str], str], ...] = (
+    str,
+    lambda stem: _DECORATION.sub("", stem),
+    lambda stem: _DECORATION.sub("", stem).casefold(),
+)
+
+
+def require_plain(name: str, place: object) -> None:
+    """Refuse an id that is too long, or that leads out of `place`."""
+    if len(name) > MAX_ID_LENGTH:
+        raise FeatureError(
+            f"the id {brief(name)} has {len(name):,} characters; the limit is {MAX_ID_LENGTH:,}"
+        )
+    # A video file's full path is matched by its end, and never opened.
+    if ".." in re.split(r"[/\\]", name) or (is_absolute(name) and not _VIDEO_SUFFIX.search(name)):
+        raise FeatureError(f"the id {name!r} points outside {place}")
+
+
+def is_absolute(name: str) -> bool:
+    return bool(re.match(r"[/\\]|[A-Za-z]:[/\\]", name))
+
+
+def may_be_one_video(one: str, other: str) -> bool:
+    """False for day1/a.mp4 and day2/a.mp4, though both may find the same `a`."""
+    return _Path.of(one).agrees(_Path.of(other))
+
+
+def one_spelling(vids: Iterable[str]) -> dict[str, str]:
+    """For each id, the fullest that differs only in its slashes, or in leaving out the only suffix used."""
+    groups: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+    for vid in dict.fromkeys(vids):
+        *folders, _ = re.split(r"[/\\]", vid)
+        path = _Path.of(vid)
+        key = (*(folder for folder in folders if folder != "."), path.stem)
+        groups[key][vid] = path.suffix
+    spellings: dict[str, str] = {}
+    for group in groups.values():
+        firsts = {suffix: vid for vid, suffix in reversed(group.items())}
+        if len(suffixes := firsts.keys() - {""}) == 1:
+            firsts[""] = firsts[suffixes.pop()]
+        spellings |= {vid: firsts[suffix] for vid, suffix in group.items()}
+    return spellings
+
+
+class Names:
+    """Stored videos' names, with / between folders."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = sorted(names)
+
+    def resolve(self, vid: str) -> str | None:
+        """The name that `vid` means, as a relative path, a file name or a stem. Several are an error."""
+        wanted = _Path.of(vid)
+        candidates = self._by_stem.get(_SPELLINGS[-1](wanted.stem), [])
+        for spell in _SPELLINGS:
+            ranked = {
+                name: _rank(wanted, path)
+                for name, path in candidates
+                if spell(path.stem) == spell(wanted.stem) and path.agrees(wanted)
+            }
+            if ranked:
+                top = max(ranked.values())
+                best = [name for name, rank in ranked.items() if rank == top]
+                if len(best) > 1:
+                    raise FeatureError(f"the video {vid!r} is ambiguous: it may be {some(best)}", "ambiguous")
+                return best[0]
+        return None
+
+    def starting(self, prefix: str) -> str | None:
+        """The first name that starts with `prefix`."""
+        index = bisect.bisect_left(self._names, prefix)
+        return next((name for name in self._names[index : index + 1] if name.startswith(prefix)), None)
+
+    @functools.cached_property
+    def _by_stem(self) -> dict[str, list[tuple[str, _Path]]]:
+        table = defaultdict(list)
+        for name in self._names:
+            path = _Path.of(name)
+            table[_SPELLINGS[-1](path.stem)].append((name, path))
+        return table
+
+
+def _rank(wanted: _Path, path: _Path) -> tuple[int, bool, bool]:
+    """More shared folders win, then the very same folders, then the very same suffix."""
+    shared = min(len(wanted.folders), len(path.folders))
+    return shared, path.folders == wanted.folders, bool(path.suffix) and path.suffix == wanted.suffix

@@ -1,0 +1,45 @@
+"""Where a query's token vectors come from: word vectors, a file for each query, or a text encoder."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal, Protocol
+
+import numpy as np
+
+from vtgfast.data.features.arrays.source import PLACEHOLDER
+from vtgfast.data.features.formats import SUFFIXES
+from vtgfast.data.labels.query import Query
+
+Kind = Literal["words", "features", "encoder"]
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_SUFFIXES = (".txt", ".vec", ".gz", ".zip", ".bin", *SUFFIXES)
+
+
+class Sentences(Protocol):
+    def __getitem__(self, query: int, /) -> np.ndarray:
+        """[tokens, width], or [tokens, layers, width]."""
+
+
+class Text(Protocol):
+    @property
+    def width(self) -> int: ...
+
+    def sentences(self, queries: Sequence[Query], max_words: int) -> Sentences: ...
+
+
+def is_hub_name(source: str) -> bool:
+    """OWNER/NAME, where OWNER is no folder here. So a mistyped path is seldom looked up online."""
+    local = Path(source.partition("/")[0]).exists() or source.lower().endswith(_FILE_SUFFIXES)
+    return bool(_HUB_NAME.fullmatch(source)) and not local
+
+
+def kind_of(source: str | None) -> Kind:
+    """What --text names."""
+    if source is None:
+        return "words"
+    if is_hub_name(source) or Path(source, "config.json").is_file():
+        return "encoder"
+    arrays = "::" in source or PLACEHOLDER.search(source) or source.lower().endswith(SUFFIXES)
+    return "features" if arrays or Path(source).is_dir() else "words"

@@ -1,0 +1,140 @@
+"""Sentences as word vectors."""
+
+import dataclasses
+import logging
+import unicodedata
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from typing import Literal
+
+import numpy as np
+
+from vtgfast.data.labels.query import Query, split_sentence
+from vtgfast.data.text.glove import fold, read_glove
+from vtgfast.utils.bounds import PositiveInt
+from vtgfast.utils.errors import InputError
+from vtgfast.utils.paths import PathLike
+from vtgfast.utils.phrases import some
+
+log = logging.getLogger(__name__)
+
+DRAWN_WIDTH = 300
+PADDING = "."
+
+
+@dataclasses.dataclass(frozen=True)
+class TextOptions:
+    """A recipe's [text] table."""
+
+    max_words: PositiveInt = 64
+    unknown: Literal["drop", "draw"] = "drop"
+    punctuation: Literal["space", "delete"] = "space"
+    pad: bool = False
+
+
+def tokenize(text: str, punctuation: str = "space") -> list[str]:
+    """Lower-case words. Punctuation counts as a space; with "delete" a comma does, and the rest goes."""
+
+    def other(c: str) -> str:
+        return "" if punctuation == "delete" and c != "," and not c.isspace() else " "
+
+    kept = (c if unicodedata.category(c)[0] in "LMN" else other(c) for c in fold(text).lower())
+    return "".join(kept).split()
+
+
+def words_of(query: Query, punctuation: str = "space") -> list[str]:
+    return split_sentence(query.text, lambda text: tokenize(text, punctuation), query.where)
+
+
+class Vocabulary:
+    """Words and their frozen vectors, [words, width]. Unless `from_glove`, all of them are random draws."""
+
+    def __init__(
+        self, words: Sequence[str], vectors: np.ndarray, from_glove: bool, options: TextOptions | None = None
+    ) -> None:
+        self.options = options or TextOptions()
+        self.words, self.vectors, self.from_glove = list(words), vectors, from_glove
+        self._rows = {word: row for row, word in enumerate(words)}
+
+    @property
+    def width(self) -> int:
+        return self.vectors.shape[1]
+
+    @classmethod
+    def build(
+        cls, train: Sequence[Query], val: Sequence[Query], glove: PathLike | None, options: TextOptions
+    ) -> "Vocabulary":
+        """Every word that has a vector. Only training words can be given a drawn one."""
+        trained, padding = _words(train, options), {PADDING} if options.pad else set()
+        found: dict[str, np.ndarray] = {}
+        width = DRAWN_WIDTH
+        if glove is None:
+            log.warning("no --text: each word gets a random vector, so words unseen in training mean nothing")
+        else:
+            found, width = read_glove(glove, trained | _words(val, options) | padding)
+            if not trained & found.keys():
+                raise InputError(f"{glove}: none of the training queries' words has a vector here")
+        if glove is None or options.unknown == "draw":
+            found |= {word: _draw(word, width) for word in trained - found.keys()}
+        if not found:
+            raise InputError(f"{train[0].where}: none of the training queries has a word")
+        found |= {word: _draw(word, width) for word in padding - found.keys()}
+        words = sorted(found)
+        return cls(words, np.stack([found[word] for word in words]), glove is not None, options)
+
+    def extended(self, queries: Sequence[Query], glove: PathLike) -> "Vocabulary":
+        """This vocabulary, and the new words of `queries` that `glove` has."""
+        if not self.from_glove:
+            raise InputError(f"{glove}: the run was trained without --text, so it cannot use these vectors")
+        found, width = read_glove(glove, _words(queries, self.options))
+        if width != self.width:
+            raise InputError(f"{glove}: the vectors are {width} wide, but the run's are {self.width} wide")
+        known = [word for word in found if word in self._rows]
+        same = sum(np.allclose(found[word], self.vectors[self._rows[word]], atol=1e-3) for word in known)
+        if 2 * same < len(known):
+            raise InputError(f"{glove}: these are not the word vectors that the run was trained with")
+        new = sorted(found.keys() - self._rows.keys())
+        return Vocabulary(
+            self.words + new, np.vstack([self.vectors, *(found[w] for w in new)]), True, self.options
+        )
+
+    def sentences(self, queries: Sequence[Query], max_words: int) -> "_Lookup":
+        rows = self.encode(queries, max_words)
+        if self.options.pad:
+            rows = [
+                np.pad(row, (0, max_words - len(row)), constant_values=self._rows[PADDING]) for row in rows
+            ]
+        return _Lookup(self.vectors, rows)
+
+    def encode(self, queries: Sequence[Query], max_words: int) -> list[np.ndarray]:
+        """Each query's rows of `vectors`. What is lost on the way is reported."""
+        sentences = [words_of(query, self.options.punctuation) for query in queries]
+        rows = [[self._rows[word] for word in words if word in self._rows] for words in sentences]
+        dropped = Counter(word for words in sentences for word in words if word not in self._rows)
+        if dropped:
+            log.warning(
+                "words with no vector are dropped: %s", some((w for w, _ in dropped.most_common()), 10)
+            )
+        if empty := [query for query, row in zip(queries, rows, strict=True) if not row]:
+            log.warning("queries with no known word: %d (first: %s)", len(empty), empty[0].where)
+        if long := [query for query, row in zip(queries, rows, strict=True) if len(row) > max_words]:
+            log.warning("queries cut to %d words: %d (first: %s)", max_words, len(long), long[0].where)
+        return [np.array(row[:max_words], dtype=np.int64) for row in rows]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Lookup:
+    vectors: np.ndarray
+    rows: list[np.ndarray]
+
+    def __getitem__(self, query: int) -> np.ndarray:
+        return self.vectors[self.rows[query]]
+
+
+def _words(queries: Sequence[Query], options: TextOptions) -> set[str]:
+    return {word for query in queries for word in words_of(query, options.punctuation)}
+
+
+def _draw(word: str, width: int) -> np.ndarray:
+    return np.random.default_rng(zlib.crc32(word.encode())).uniform(-3, 3, width).astype(np.float32)

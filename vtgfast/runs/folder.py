@@ -1,0 +1,192 @@
+"""A run folder: all that prediction needs, and what training needs to resume."""
+
+import contextlib
+import dataclasses
+import fnmatch
+import functools
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+from torch import Tensor
+
+from vtgfast._version import __version__
+from vtgfast.data.features.signature import Signature
+from vtgfast.data.sources import Sources
+from vtgfast.data.text.interface import Text
+from vtgfast.data.text.tokens import Tokens
+from vtgfast.data.text.words import Vocabulary
+from vtgfast.runs.inputs import Inputs
+from vtgfast.runs.recipe import Recipe, load_recipe
+from vtgfast.runs.tensor_files import FORMAT, load_tensors, save_tensors
+from vtgfast.utils.atomic import PARTIAL_FILES, replacing
+from vtgfast.utils.errors import InputError
+from vtgfast.utils.paths import PathLike
+from vtgfast.utils.records import read_records
+from vtgfast.utils.stored import DamagedError, parse_record, require_version
+
+_LOCK = ".lock"
+
+
+class Run:
+    """The files of one run folder, which need not exist yet."""
+
+    def __init__(self, folder: PathLike) -> None:
+        self.folder = Path(folder)
+
+    @classmethod
+    def numbered(cls, name: str) -> "Run":
+        """Make the first free runs/NAME-N."""
+        Path("runs").mkdir(exist_ok=True)
+        paths = (Path("runs", f"{name}-{number}") for number in itertools.count(1))
+        while True:
+            with contextlib.suppress(FileExistsError):
+                (path := next(paths)).mkdir()
+                return cls(path)
+
+    @property
+    def exists(self) -> bool:
+        return (self.folder / "run.json").is_file()
+
+    def require_free(self) -> None:
+        """The folder is absent, empty, or holds only what a start that was killed at once leaves."""
+        names = set(os.listdir(self.folder)) if self.folder.is_dir() else set()
+        if _LOCK in names:
+            names -= {_LOCK, "recipe.toml", *fnmatch.filter(names, PARTIAL_FILES)}
+        if names or self.folder.is_file():
+            advice = ", or --resume" if self.exists else ""
+            raise InputError(f"{self.folder} exists and is never overwritten; give another --out{advice}")
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator["Run"]:
+        """Be the folder's only writer. The system ends the lock with its process, however that dies."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if links := sorted(path for path in self.folder.iterdir() if path.is_symlink() and path.is_file()):
+            raise InputError(
+                f"{links[0]}: a link, whose target training would change; copy the run with cp -rL"
+            )
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(filelock.FileLock(self.folder / _LOCK, timeout=0))
+            except filelock.Timeout:
+                raise InputError(f"{self.folder}: another process is writing this run") from None
+            except NotImplementedError:
+                raise InputError(f"{self.folder}: its file system has no locks; give another --out") from None
+            for partial in self.folder.glob(PARTIAL_FILES):
+                partial.unlink()
+            yield self
+
+    @contextlib.contextmanager
+    def created(self) -> Iterator["Run"]:
+        """`locked`, for a folder that must be free."""
+        self.require_free()
+        with self.locked():
+            self.require_free()  # another process may have written a whole run meanwhile
+            yield self
+
+    def describe(self, recipe: Recipe, manifest: Mapping[str, Any], sources: Sources | None = None) -> None:
+        """Write recipe.toml and then run.json, which makes the folder a run."""
+        if sources is not None and sources.synthetic:  # it lies inside, and moves with the folder
+            sources = _repathed(sources, lambda path: Path(path).relative_to(self.folder).as_posix())
+        content = {"format": FORMAT, "vtgfast": __version__, **manifest}
+        content["sources"] = sources and dataclasses.asdict(sources)
+        with replacing(self.folder / "run.json") as manifest_path:
+            manifest_path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+            with replacing(self.folder / "recipe.toml") as recipe_path:
+                recipe_path.write_text(recipe.to_toml(), encoding="utf-8")
+
+    def manifest(self, *, starting: bool = False) -> dict[str, Any]:
+        """With `starting`, also that of a run which has not yet recorded what its data is."""
+        path = self.folder / "run.json"
+        if not self.exists:
+            raise InputError(f"{self.folder}: not a run folder, as it has no run.json")
+        manifest = read_records(path)[0][1]
+        require_version(path, manifest, "format", FORMAT)
+        if "domains" in manifest:
+            if not set(parse_record(list[str], manifest["domains"], path)) <= self.recipe.domains.keys():
+                raise InputError(f"{path}: 'domains' must be among those of recipe.toml")
+        elif not manifest.get("starting"):
+            parse_record(Inputs, manifest, path)
+        elif not starting:
+            raise InputError(f"{self.folder}: the run has not finished an epoch")
+        return manifest
+
+    def sources(self, manifest: Mapping[str, Any]) -> Sources | None:
+        """Where `manifest` says that the data is."""
+        if not manifest.get("sources"):
+            return None
+        sources = parse_record(Sources, manifest["sources"], self.folder / "run.json")
+        return _repathed(sources, lambda path: str(self.folder / path)) if sources.synthetic else sources
+
+    @functools.cached_property
+    def inputs(self) -> Inputs:
+        """What the run's one model was trained on."""
+        return parse_record(Inputs, self.manifest(), self.folder / "run.json")
+
+    def of_domain(self, domain: str) -> "Run":
+        """The run itself; or if it has several domains, its part for `domain`."""
+        domains = self.manifest().get("domains")
+        if domains and domain not in domains:
+            raise InputError(
+                f"{self.folder}: the run has a model for each domain; give one, as {self.folder / domains[0]}"
+            )
+        return Run(self.folder / domain) if domains else self
+
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        return load_recipe(self.folder / "recipe.toml")
+
+    def save_vocabulary(self, vocabulary: Vocabulary) -> None:
+        notes = {"words": vocabulary.words, "from_glove": vocabulary.from_glove}
+        self.save("vocabulary", {"vectors": torch.from_numpy(vocabulary.vectors)}, notes)
+
+    def vocabulary(self) -> Vocabulary:
+        tensors, notes = self.load("vocabulary")
+        return Vocabulary(notes["words"], tensors["vectors"].numpy(), notes["from_glove"], self.recipe.text)
+
+    def save_signatures(self, streams: Sequence[Signature], text: Text) -> None:
+        named = {str(index): signature for index, signature in enumerate(streams)}
+        named |= {"text": text.signature} if isinstance(text, Tokens) else {}
+        numbers = {name: {k: v for k, v in vars(one).items() if k != "sums"} for name, one in named.items()}
+        self.save("signatures", {name: torch.from_numpy(one.sums) for name, one in named.items()}, numbers)
+
+    def signatures(self) -> tuple[list[Signature], Signature | None]:
+        """Of each stream, and of the queries' features. An imported run has none."""
+        tensors, notes = self.load("signatures") if self.has("signatures") else ({}, {})
+        named = {name: Signature(sums.numpy(), **notes[name]) for name, sums in tensors.items()}
+        text = named.pop("text", None)
+        return [named[name] for name in sorted(named, key=int)], text
+
+    def own_files(self) -> list[Path]:
+        """What no command's output may replace."""
+        return [path for name in ("run.json", "*.toml", "*.safetensors") for path in self.folder.rglob(name)]
+
+    def path(self, name: str) -> Path:
+        return self.folder / f"{name}.safetensors"
+
+    def has(self, name: str) -> bool:
+        return self.path(name).is_file()
+
+    def save(self, name: str, tensors: Mapping[str, Tensor], notes: Mapping[str, Any]) -> None:
+        save_tensors(self.path(name), tensors, notes)
+
+    def load(self, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        if not self.has(name):
+            raise InputError(f"{self.path(name)}: no such file; did the run finish an epoch?")
+        try:
+            return load_tensors(self.path(name))
+        except DamagedError as error:
+            if name in ("best", "last") and self.has("resume"):
+                raise DamagedError(f"{error}; `vtgfast train --resume` writes it again") from None
+            raise
+
+
+def _repathed(sources: Sources, change: Callable[[str], str]) -> Sources:
+    val, text = (path and change(path) for path in (sources.val, sources.text))
+    features = tuple(map(change, sources.features))
+    return dataclasses.replace(sources, train=change(sources.train), features=features, val=val, text=text)

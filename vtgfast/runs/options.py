@@ -1,0 +1,138 @@
+"""Nested dataclasses of options as dotted keys, and each key's value as TOML has it."""
+
+import dataclasses
+import json
+import os
+import types
+import typing
+from collections.abc import Container, Iterator, Mapping
+from pathlib import PurePath
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+import numpy as np
+
+from vtgfast.utils.bounds import MAX_FLOAT
+from vtgfast.utils.errors import InputError
+from vtgfast.utils.phrases import brief
+
+T = TypeVar("T")
+
+_NONE = {"none": True}  # TOML has no null
+_TYPE_NAMES = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    type(None): "{none=true}",
+}
+_LIMIT_NAMES = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
+
+
+def walk(options: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """The dotted key, value and type of every field of a dataclass instance, and of those inside it."""
+    hints = typing.get_type_hints(type(options), include_extras=True)
+    for field in dataclasses.fields(options):
+        if dataclasses.is_dataclass(hints[field.name]):
+            yield from walk(getattr(options, field.name), f"{prefix}{field.name}.")
+        elif field.init:
+            yield prefix + field.name, getattr(options, field.name), hints[field.name]
+
+
+def flatten(
+    table: Mapping[str, Any], leaves: Container[str] = (), prefix: str = ""
+) -> Iterator[tuple[str, Any]]:
+    """The dotted keys of nested tables, with their values. The value of one of the `leaves` stays whole."""
+    for name, value in table.items():
+        if isinstance(value, Mapping) and prefix + name not in leaves:
+            yield from flatten(value, leaves, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def nest(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Nested tables, from dotted keys."""
+    root: dict[str, Any] = {}
+    for key, value in values.items():
+        table, (*path, name) = root, key.split(".")
+        for part in path:
+            table = table.setdefault(part, {})
+        table[name] = value
+    return root
+
+
+def replace(options: T, values: Mapping[str, Any], prefix: str = "") -> T:
+    """A copy of `options` with the `values` of some dotted keys."""
+    changes = {}
+    for name in (field.name for field in dataclasses.fields(options)):  # type: ignore[arg-type]
+        if prefix + name in values:
+            changes[name] = values[prefix + name]
+        elif any(key.startswith(f"{prefix}{name}.") for key in values):
+            changes[name] = replace(getattr(options, name), values, f"{prefix}{name}.")
+    return dataclasses.replace(options, **changes)  # type: ignore[type-var]
+
+
+def require_same_classes(given: Any, defaults: Any, prefix: str = "") -> None:
+    """A file records no class, so a nested table of another class than its default's would lose it."""
+    for name, kind in typing.get_type_hints(type(defaults)).items():
+        if dataclasses.is_dataclass(kind):
+            ours, theirs = getattr(given, name), getattr(defaults, name)
+            if not isinstance(theirs, type(ours)):
+                raise InputError(
+                    f"recipe: {prefix}{name} is a {type(ours).__name__}, but a run would read it back as its "
+                    f"default's class, {type(theirs).__name__}"
+                )
+            require_same_classes(
+                theirs if type(ours) is not type(theirs) else ours, theirs, f"{prefix}{name}."
+            )
+
+
+def encode(value: Any, where: str) -> Any:
+    """`value` in the types that both TOML and JSON have."""
+    try:
+        plain = _swap(msgspec.to_builtins(value, enc_hook=_to_builtin, str_keys=True), None, _NONE)
+        json.dumps(plain, ensure_ascii=False).encode()  # fails on text that is not Unicode
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"{where} has a value that a recipe file cannot hold ({error})") from None
+    return plain
+
+
+def decode(value: Any, kind: Any, where: str) -> Any:
+    """The `kind` of value that `encode` gave `value` for. Any other is refused."""
+    try:
+        return msgspec.convert(_swap(value, _NONE, None), kind, str_keys=True, dec_hook=_to_path)
+    except msgspec.ValidationError:
+        raise InputError(f"{where} must be {_describe(kind)}, not {brief(value)}") from None
+    except TypeError as error:
+        raise InputError(f"{where} has a type that a recipe cannot hold: {error}") from None
+
+
+def _swap(value: Any, old: Any, new: Any) -> Any:
+    if value == old:
+        return new
+    if isinstance(value, dict):
+        return {key: _swap(item, old, new) for key, item in value.items()}
+    return [_swap(item, old, new) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _to_builtin(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else os.fspath(value)
+
+
+def _to_path(kind: type, value: Any) -> Any:
+    return kind(value) if issubclass(kind, PurePath) else value
+
+
+def _describe(kind: Any) -> str:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated:
+        bounds = ((word, getattr(arguments[1], name, None)) for name, word in _LIMIT_NAMES.items())
+        said = [f"{word} {bound}" for word, bound in bounds if bound not in (None, MAX_FLOAT)]
+        return f"{_describe(arguments[0])}, {' and '.join(said)}".removesuffix(", ")
+    if origin is Literal:
+        return f"one of {', '.join(map(str, arguments))}"
+    if origin in (typing.Union, types.UnionType):
+        return ", or ".join(map(_describe, arguments))
+    if origin is list or ... in arguments:
+        return f"a list with each {_describe(arguments[0])}"
+    return _TYPE_NAMES.get(kind, str(kind))

@@ -1,0 +1,70 @@
+"""The one place where training's batches are made: which queries each step has, and each rank loads."""
+
+import copy
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from vtgfast.data.batch import Batch
+from vtgfast.data.dataset import Dataset, Example
+from vtgfast.runs.recipe import Recipe
+from vtgfast.training.ranks import SINGLE_PROCESS, Ranks
+
+CALIBRATION_QUERIES = 4096
+
+
+class Step(NamedTuple):
+    examples: list[Example]  # of all ranks
+    batches: Iterator[Batch]  # this rank's, each loaded when it is asked for
+    shares: list[float]  # each batch's share of the examples
+
+
+def steps_per_epoch(recipe: Recipe, dataset: Dataset) -> int:
+    return recipe.passes * math.ceil(len(dataset) / (recipe.batch_size * recipe.accumulate))
+
+
+def seed_epoch(seed: int, epoch: int, rank: int = 0) -> np.random.Generator:
+    """Seed PyTorch for this rank, and give the data's generator, which is alike on all.
+
+    Each epoch starts afresh, so resuming needs no generator's state.
+    """
+    rng = np.random.default_rng([seed, epoch])
+    torch.manual_seed(int(rng.integers(2**63)) + rank)
+    return rng
+
+
+def epoch_steps(
+    recipe: Recipe, dataset: Dataset, epoch: int, device: torch.device, ranks: Ranks = SINGLE_PROCESS
+) -> Iterator[Step]:
+    """The same steps for any number of ranks. No query is dropped or counted twice to even them out."""
+    rng = seed_epoch(recipe.seed, epoch, ranks.rank)
+    for _ in range(recipe.passes):
+        for examples in dataset.draw_pass(
+            recipe.batch_size * recipe.accumulate, rng, sort=recipe.sort_batches
+        ):
+            # Interleaved, so that each rank gets long videos and short ones.
+            count = min(len(examples), ranks.size * math.ceil(len(examples) / recipe.batch_size))
+            parts = [examples[first::count] for first in range(ranks.rank, count, ranks.size)]
+            shares = [len(part) / len(examples) for part in parts]
+            if not parts:  # the others still wait for this rank's gradient
+                parts, shares = [examples[:1]], [0.0]
+            yield Step(examples, (dataset.training_batch(part, device) for part in parts), shares)
+
+
+@dataclasses.dataclass(frozen=True)
+class CalibrationBatches:
+    """The same first batches of a pass, however often they are gone through."""
+
+    dataset: Dataset
+    size: int
+    rng: np.random.Generator
+    device: torch.device
+
+    def __iter__(self) -> Iterator[Batch]:
+        batches = self.dataset.training_batches(self.size, copy.deepcopy(self.rng), self.device)
+        return itertools.islice(batches, math.ceil(CALIBRATION_QUERIES / self.size))

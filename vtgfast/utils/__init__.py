@@ -1,0 +1,1 @@
+"""Errors, limits, files, devices and the versions of stored formats. Nothing here is public."""

@@ -1,0 +1,49 @@
+"""Paths that users give, and the files under them."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from vtgfast.utils.errors import InputError
+
+PathLike = str | os.PathLike[str]
+Paths = PathLike | Sequence[PathLike] | None
+
+
+def each_path(paths: PathLike | Iterable[PathLike] | None) -> list[str]:
+    return [os.fspath(path) for path in ([paths] if isinstance(paths, str | os.PathLike) else paths or ())]
+
+
+def require_writable(out: PathLike, *inputs: Paths) -> None:
+    """Before any work: `out` is no folder, and none of the `inputs`, which may end in ::KEY."""
+    if os.path.isdir(out):
+        raise InputError(f"{out}: --out must be a file, and this is a folder")
+    for given in (path for paths in inputs for path in each_path(paths)):
+        for path in {given, given.partition("::")[0]}:
+            if os.path.isfile(out) and os.path.isfile(path) and os.path.samefile(out, path):
+                raise InputError(f"{out}: --out would overwrite a file that is being read")
+
+
+def walk_files(top: PathLike, *, follow_links: bool = False, strict: bool = False) -> Iterator[str]:
+    """The files at any depth under `top`, in order, less hidden folders and the "._" files that macOS adds.
+
+    A folder that cannot be read is passed over, or with `strict` raises.
+    """
+
+    def on_error(error: OSError) -> None:
+        if strict:
+            raise error
+
+    seen = set()
+    for folder, folders, files in os.walk(top, onerror=on_error, followlinks=follow_links):
+        if (real := os.path.realpath(folder)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        yield from (os.path.join(folder, name) for name in sorted(files) if not name.startswith("._"))
+
+
+def absolute_path(path: PathLike) -> str:
+    """Unlike `os.path.abspath`, leaves ".." for the system, which follows a link before it."""
+    return str(Path(path).absolute())

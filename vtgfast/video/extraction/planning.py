@@ -1,0 +1,140 @@
+"""What an extraction has to do, and whether it fits."""
+
+import dataclasses
+import functools
+import heapq
+import logging
+import math
+import os
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from vtgfast.data.features.store import Encoding, Store, Video
+from vtgfast.utils.errors import InputError
+from vtgfast.utils.phrases import in_bytes
+from vtgfast.video.decoding import BrokenVideo, frame_count, open_video
+from vtgfast.video.encoders.interface import Encoder
+from vtgfast.video.extraction import records, writing
+from vtgfast.video.extraction.source_file import SourceFile
+from vtgfast.video.paths import absolute
+
+log = logging.getLogger(__name__)
+
+_SPARE_BYTES = 16 << 20
+_BYTES_A_VIDEO = 12 << 10  # its record, and the last blocks of its files
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    source: SourceFile
+    first: int  # rows before this are left from an interrupted run
+    frames: int  # still to do, by the file's header
+
+
+@dataclasses.dataclass
+class Plan:
+    """One rank's files, under the paths that the user gave."""
+
+    jobs: list[Job] = dataclasses.field(default_factory=list)
+    current: dict[str, Video] = dataclasses.field(default_factory=dict)
+    moved: dict[SourceFile, Video] = dataclasses.field(default_factory=dict)
+    broken: dict[str, str] = dataclasses.field(default_factory=dict)
+    bytes: int = 0  # that all ranks will write
+
+
+def make_plan(
+    files: Sequence[str], store: Store | None, encoding: Encoding, rank: int, world_size: int
+) -> Plan:
+    plan, own_files = Plan(), set(share_out(files, world_size)[rank])
+    moved = _MovedVideos(store, files) if store else None
+    row_bytes = 2 * sum(math.prod(row) for row in encoding.row_shapes.values())
+    for file in tqdm(files, "reading headers", leave=False, disable=None, delay=1):
+        into = plan if file in own_files else Plan()  # the others' files count only for the disk
+        try:
+            source = SourceFile.of(file)
+            video = records.stored(store.record_path(source.path)) if store else None
+            if store and video and source.matches(video) and records.is_whole(store, video):
+                if video.relative == store.relative(source.path):
+                    into.current[file] = video
+                else:  # the store has moved
+                    into.moved[source] = video
+            elif moved and (same := moved.take(source)):
+                into.moved[source] = same
+            else:
+                first = writing.resumable_rows(store, source) if store else 0
+                with open_video(file) as opened:
+                    frames = max(0, frame_count(opened.estimate_duration(), encoding.fps) - first)
+                into.jobs.append(Job(source, first, frames))
+                plan.bytes += frames * row_bytes + _BYTES_A_VIDEO
+        except BrokenVideo as error:
+            into.broken[file] = error.reason
+        except OSError as error:
+            into.broken[file] = error.strerror or str(error)
+    return plan
+
+
+def share_out(files: Sequence[str], ranks: int) -> list[list[str]]:
+    """Even shares by size. The store plays no part, since ranks look at it at different times."""
+    sizes = {file: os.path.getsize(file) if os.path.isfile(file) else 0 for file in files}
+    shares: list[list[str]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for file in sorted(files, key=lambda file: (-sizes[file], file)):
+        load, rank = loads[0]
+        shares[rank].append(file)
+        heapq.heapreplace(loads, (load + sizes[file] + 1, rank))
+    return shares
+
+
+def require_disk(folder: Path, needed: int) -> None:
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if needed + _SPARE_BYTES > (free := shutil.disk_usage(existing).free):
+        raise InputError(
+            f"{folder}: the features need {in_bytes(needed + _SPARE_BYTES)}, and the disk has "
+            f"{in_bytes(free)} free; lower --fps or --layers, or use another disk"
+        )
+
+
+def seconds_a_frame(encoder: Encoder) -> float:
+    count, side = encoder.batch_size if encoder.device.type == "cuda" else 1, encoder.framing.side
+    blank = np.zeros((count, side, side, 3), np.uint8)
+    encoder.pictures(blank)  # the first call reads the weights from disk, or loads kernels
+    began = time.perf_counter()
+    encoder.pictures(blank)
+    return (time.perf_counter() - began) / len(blank)
+
+
+def _shared_ending(one: str, other: str) -> int:
+    return len(os.path.commonprefix([one[::-1], other[::-1]]))  # noqa: RUF071 (letters will do)
+
+
+class _MovedVideos:
+    """Finds the stored video that a file is the same as, byte for byte, after a move or a touch."""
+
+    def __init__(self, store: Store, files: Sequence[str]) -> None:
+        self._store, self._files = store, files
+
+    @functools.cached_property
+    def _by_size(self) -> dict[int, dict[Video, str]]:
+        """With each one's place now. A file that is being extracted keeps its own record."""
+        given, table = set(map(absolute, self._files)), defaultdict[int, dict[Video, str]](dict)
+        for video in records.all_stored(self._store):
+            own = video.source in given
+            table[video.size][video] = video.source if own else self._store.locate(video)
+        return table
+
+    def take(self, source: SourceFile) -> Video | None:
+        alike = self._by_size[source.size]
+        free = [v for v, at in alike.items() if not os.path.exists(at) or os.path.samefile(at, source.path)]
+        digest = source.digest() if free else None
+        # Of identical files, each takes the record whose path ends most like its own.
+        for video in sorted(free, key=lambda video: -_shared_ending(video.source, source.path)):
+            if video.digest == digest and records.is_whole(self._store, video):
+                del alike[video]
+                return video
+        return None

@@ -1,0 +1,136 @@
+"""A video's rows on their way into a store. An interruption at any point loses nothing that was whole."""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from vtgfast.data.features.store import Store, Video, checksum, key_of
+from vtgfast.utils.atomic import sync_folder
+from vtgfast.video.extraction import records
+from vtgfast.video.extraction.source_file import SourceFile
+
+CHECKPOINT_SECONDS = 30.0
+
+
+def resumable_rows(store: Store, source: SourceFile) -> int:
+    """How many of the video's rows an interrupted run has left."""
+    counts = []
+    for kind, row in store.encoding.row_shapes.items():
+        try:
+            rows = np.lib.format.open_memmap(_rows_path(store, source, kind), mode="r")
+        except (OSError, ValueError, EOFError):
+            return 0
+        counts.append(len(rows) if rows.shape[1:] == row else 0)
+    return min(counts)
+
+
+class VideoWriter:
+    """One video's rows, from row `first` on. They join the store in `commit`."""
+
+    def __init__(self, store: Store, source: SourceFile, first: int, files: dict[str, IO[bytes]]) -> None:
+        self._store, self._source, self._files = store, source, files
+        self.rows = self.safe_rows = first
+        self._checked = time.monotonic()
+        self._write_headers()
+        for kind, row in store.encoding.row_shapes.items():
+            files[kind].truncate(files[kind].tell() + 2 * first * int(np.prod(row)))
+            files[kind].seek(0, os.SEEK_END)
+
+    def append(self, arrays: dict[str, np.ndarray], repeats: list[int]) -> None:
+        for kind, file in self._files.items():
+            for row, count in zip(arrays[kind], repeats, strict=True):
+                file.writelines([row.astype("<f2", copy=False).tobytes()] * count)
+        self.rows += sum(repeats)
+        if time.monotonic() - self._checked >= CHECKPOINT_SECONDS:
+            self._checkpoint()
+
+    def commit(self, duration: float, digest: str) -> Video:
+        store, source = self._store, self._source
+        self._checkpoint()
+        for file in self._files.values():
+            file.close()
+        paths = {kind: _rows_path(store, source, kind) for kind in self._files}
+        checksums = {kind: checksum(path) for kind, path in paths.items()}
+        video = Video(
+            source=source.path,
+            duration=duration,
+            frames=self.rows,
+            array=_free_array(store, source),
+            size=source.size,
+            modified_ns=source.modified_ns,
+            digest=digest,
+            relative=store.relative(source.path),
+            pooled_crc32=checksums["pooled"],
+            tokens_crc32=checksums.get("tokens", ""),
+        )
+        # If the disk has no room for the record, the rows stay where the next run looks for them.
+        with records.recording(store, video):
+            for kind, path in paths.items():
+                target = store.array_path(kind, video.array)
+                target.parent.mkdir(exist_ok=True)
+                path.replace(target)
+                sync_folder(target.parent)
+            sync_folder(store.folder)
+        return video
+
+    def _checkpoint(self) -> None:
+        """The headers count only rows that are on the disk."""
+        for file in self._files.values():
+            _sync(file)
+        self._write_headers()
+        for file in self._files.values():
+            _sync(file)
+            file.seek(0, os.SEEK_END)
+        self.safe_rows, self._checked = self.rows, time.monotonic()
+
+    def _write_headers(self) -> None:
+        # NumPy pads a header so that its first axis can grow in place.
+        for kind, row in self._store.encoding.row_shapes.items():
+            self._files[kind].seek(0)
+            header = {"descr": "<f2", "fortran_order": False, "shape": (self.rows, *row)}
+            np.lib.format.write_array_header_1_0(self._files[kind], header)
+
+
+@contextlib.contextmanager
+def writing_video(store: Store, source: SourceFile, first: int) -> Iterator[VideoWriter | None]:
+    """A writer, or None if another process has taken the first `first` rows since they were counted."""
+    paths = {kind: _rows_path(store, source, kind) for kind in store.encoding.row_shapes}
+    with records.lock_video(store, source.path):
+        if first and resumable_rows(store, source) < first:
+            yield None
+            return
+        records.drop_rows(store, source.path, keep=paths.values())
+        writer = None
+        try:
+            with contextlib.ExitStack() as stack:
+                mode = "r+b" if first else "wb"
+                files = {kind: stack.enter_context(open(path, mode)) for kind, path in paths.items()}
+                yield (writer := VideoWriter(store, source, first, files))
+        finally:
+            if not (writer.safe_rows if writer else first):
+                for path in paths.values():
+                    path.unlink(missing_ok=True)
+
+
+def _rows_path(store: Store, source: SourceFile, kind: str) -> Path:
+    return store.folder / records.WORK / f"{key_of(source.path)}.{source.array}.{kind}.rows"
+
+
+def _free_array(store: Store, source: SourceFile) -> str:
+    """A moved video keeps its arrays' name, which a copy put back in its old place would have too."""
+    name = source.array
+    if store.array_path("pooled", name).exists():
+        taken = {video.array for video in records.all_stored(store) if video.source != source.path}
+        while name in taken:
+            name += "_"
+    return name
+
+
+def _sync(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())

@@ -1,0 +1,301 @@
+"""A sentence to moments, in video files and stores."""
+
+import functools
+import heapq
+import itertools
+import logging
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from vtgfast.data.features.store import VERSION, Encoding, Store, Video, is_store
+from vtgfast.reports.moments import Timeline
+from vtgfast.runs.loaded_run import LoadedRun
+from vtgfast.utils.devices import pick_device
+from vtgfast.utils.errors import InputError
+from vtgfast.utils.paths import PathLike, each_path
+from vtgfast.video.encoders import DEFAULT_ENCODER, open_encoder, recorded_encoder
+from vtgfast.video.encoders.interface import Encoder
+from vtgfast.video.extra import require_extra
+from vtgfast.video.extraction.command import DEFAULT_FPS, check_sampling, update
+from vtgfast.video.extraction.source_file import SourceFile
+from vtgfast.video.paths import cache_folder, has_video_name, video_files
+from vtgfast.video.search.index import VideoIndex, index_store
+from vtgfast.video.search.moments import Hit, Moment, Search
+from vtgfast.video.search.trained import search_with_run
+from vtgfast.video.search.zero_shot import ZeroShotSearch
+
+log = logging.getLogger(__name__)
+
+DEFAULT_TOP = 5
+DEFAULT_MAX_LENGTH = 300.0
+
+
+def find(
+    query: str,
+    videos: PathLike | Iterable[PathLike],
+    *,
+    run: PathLike | None = None,
+    text: PathLike | None = None,
+    encoder: PathLike | None = None,
+    fps: float | None = None,
+    device: str | torch.device | None = None,
+    top: int = DEFAULT_TOP,
+    min_score: float | None = None,
+    max_length: float | None = None,
+    report: PathLike | None = None,
+    cut: PathLike | None = None,
+) -> list[Moment]:
+    """Find the moments that a sentence describes. For several sentences, keep a `Library`.
+
+    Args:
+        query, top, min_score, max_length, report, cut: As for `Library.find`.
+        videos, run, text, encoder, fps, device: As for `Library`.
+
+    Returns:
+        The moments, best first.
+    """
+    library = Library(videos, run=run, text=text, encoder=encoder, fps=fps, device=device)
+    return library.find(query, top=top, min_score=min_score, max_length=max_length, report=report, cut=cut)
+
+
+class Library:
+    """Videos that are kept open for many queries.
+
+    The first query extracts whichever files the cache lacks. Those that are broken are then in `skipped`,
+    with the reason.
+
+    Args:
+        videos: Video files, folders of them, and stores.
+        run: A trained run; by default the encoder alone searches.
+        text: With a run, its GloVe file or its text encoder, as for `predict`.
+        encoder: By default the run's or the stores'.
+        fps: Frames a second to take of video files; by default the run's, the stores', or 1.
+        device: By default the GPU, if there is one.
+    """
+
+    def __init__(
+        self,
+        videos: PathLike | Iterable[PathLike],
+        *,
+        run: PathLike | None = None,
+        text: PathLike | None = None,
+        encoder: PathLike | None = None,
+        fps: float | None = None,
+        device: str | torch.device | None = None,
+    ) -> None:
+        require_extra()
+        check_sampling(fps)
+        if not (paths := each_path(videos)):
+            raise InputError("no videos were given")
+        if text is not None and run is None:
+            raise InputError("--text is for a --run; without one, the encoder reads the query")
+        self.skipped: dict[str, str] = {}
+        self._device, self._text, self._fps = pick_device(device), text, fps
+        folders = {os.path.realpath(path): path for path in paths if is_store(path)}
+        self._stores = [Store(folder) for folder in folders.values()]
+        self._files = video_files([path for path in paths if not is_store(path)])
+        self._run = None if run is None else LoadedRun(run, device=self._device)
+        self._encoder_name = encoder
+        _check_stores(self._stores, fps)
+        if self._run:
+            self._check_run(self._run)
+
+    def find(
+        self,
+        query: str,
+        *,
+        top: int = DEFAULT_TOP,
+        min_score: float | None = None,
+        max_length: float | None = None,
+        report: PathLike | None = None,
+        cut: PathLike | None = None,
+    ) -> list[Moment]:
+        """Find the moments that a sentence describes.
+
+        Args:
+            query: The sentence.
+            top: The most moments to give.
+            min_score: Leave out those that score less.
+            max_length: The longest moment, in seconds.
+            report: An HTML page to write, with a player.
+            cut: A folder to save each moment in, as an MP4 file.
+
+        Returns:
+            The moments, best first.
+        """
+        _check_request(query, top, min_score, max_length, report, cut)
+        searches = self._searches(query, max_length)
+        ranked = heapq.merge(*map(_labelled, self._indexes, searches), key=lambda item: -item[0].score)
+        moments, curves = [], {}
+        for hit, index, search in self._once_each(ranked):
+            name, video = index.video(hit.video)
+            start, end = round(hit.start, 3), round(min(hit.end, video.duration), 3)
+            moment = Moment(name, start, end, round(hit.score, 4))
+            if min_score is not None and moment.score < min_score:
+                break
+            moments.append(moment)
+            if name not in curves:
+                _warn_if_stale(index.store, video)
+                curves[name] = video.duration, functools.partial(search.curve, hit.video)
+            if len(moments) == top:
+                break
+        if report is not None or cut is not None:
+            from vtgfast.video.search import results
+
+            if report is not None:
+                method = f"the run {self._run.folder}" if self._run else self._encoder.name
+                timelines = {name: Timeline(seconds, *curve()) for name, (seconds, curve) in curves.items()}
+                results.write_report(report, query, method, moments, timelines)
+            if cut is not None:
+                self.skipped |= results.save_clips(Path(cut), moments)
+        return moments
+
+    def _check_run(self, run: LoadedRun) -> None:
+        """All that needs no encoder, before any video is extracted in vain."""
+        if not run.protocol.windows:
+            raise InputError(f"{run.folder}: the run rates highlights, and gives no moments")
+        if len(run.features.widths) != 1:
+            raise InputError(f"{run.folder}: the run joins several streams of features, and find has one")
+        for store in self._stores:
+            run.features.require_store(store.folder, store.encoding, run.encoding)
+        if self._files:
+            if run.encoding is None and not (self._encoder_name or self._stores):
+                raise InputError(
+                    f"{run.folder}: the run was not trained on a store; give the model that made its "
+                    "features as --encoder"
+                )
+            options = run.recipe.features
+            run.features.rate([], self._fps, any_will_do=options.follows_durations or options.resample > 0)
+        if run.encoding is None:
+            log.warning("%s was not trained on a store, so it cannot confirm the encoder", run.folder)
+
+    def _searches(self, query: str, max_length: float | None) -> Sequence[Search]:
+        """A query that cannot be encoded is refused before any video is extracted."""
+        if self._run is None:
+            slowest = min([store.encoding.fps for store in self._stores] or [self._files_fps])
+            if max_length and max_length * slowest < 1 - 1e-9:
+                raise InputError(
+                    f"--max-length {max_length:g}: a frame lasts {1 / slowest:g} s; shorter moments need a "
+                    "higher --fps"
+                )
+            vector = self._encoder.sentence(query)
+            return [
+                ZeroShotSearch(index, vector, max_length or DEFAULT_MAX_LENGTH) for index in self._indexes
+            ]
+        self._run.require_sentence(query, self._text)
+        if self._run.encoding and self._run.text_encoder == self._run.video_encoder and self._text is None:
+            self._encoder.sentence(query)
+        options = max_length or math.inf, self._run, self._text, lambda text: self._encoder.sentence(text)
+        return [search_with_run(index, query, *options) for index in self._indexes]
+
+    @staticmethod
+    def _once_each(
+        ranked: Iterable[tuple[Hit, VideoIndex, Search]],
+    ) -> Iterator[tuple[Hit, VideoIndex, Search]]:
+        """A video that is in two indexes counts from the one that finds it first."""
+        owners: dict[str, VideoIndex] = {}
+        for hit, index, search in ranked:
+            if owners.setdefault(os.path.realpath(index.video(hit.video)[0]), index) is index:
+                yield hit, index, search
+
+    @property
+    def _encodings(self) -> list[Encoding]:
+        trained = [self._run.encoding] if self._run and self._run.encoding else []
+        return trained + [store.encoding for store in self._stores]
+
+    @functools.cached_property
+    def _encoder(self) -> Encoder:
+        name = self._encoder_name or (
+            recorded_encoder(self._encodings) if self._encodings else DEFAULT_ENCODER
+        )
+        encoder = open_encoder(name, self._device)
+        for store in self._stores:
+            encoder.require_made(store.encoding, store.folder)
+        if self._run and self._run.encoding:
+            encoder.require_made(self._run.encoding, f"the store that {self._run.folder} was trained on")
+        return encoder
+
+    @functools.cached_property
+    def _indexes(self) -> list[VideoIndex]:
+        indexes = [index_store(store) for store in self._stores]
+        if self._files:
+            indexes += self._extracted()
+        if not (indexes := [index for index in indexes if len(index)]):
+            raise InputError("no video could be read" if self._files else "the store has no videos")
+        return indexes
+
+    @property
+    def _files_fps(self) -> float:
+        if self._run:
+            return self._fps or self._run.features.fps
+        return self._fps or next((store.encoding.fps for store in self._stores), DEFAULT_FPS)
+
+    def _extracted(self) -> list[VideoIndex]:
+        fps, layers = self._files_fps, self._run.features.layers if self._run else 0
+        # Releases that share the cache each keep to their own version's stores.
+        folder = (
+            cache_folder() / f"stores-{VERSION}" / f"{self._encoder.fingerprint}-{float(fps)}fps-{layers}"
+        )
+        done, videos = update(folder, self._files, self._encoder, fps, layers)
+        self.skipped |= done.skipped
+        return [VideoIndex(Store(folder), videos)] if videos else []
+
+
+def _labelled(index: VideoIndex, search: Search) -> Iterator[tuple[Hit, VideoIndex, Search]]:
+    return ((hit, index, search) for hit in search.hits())
+
+
+def _check_stores(stores: Sequence[Store], fps: float | None) -> None:
+    for one, other in itertools.pairwise(stores):
+        message = (
+            f"{one.folder} and {other.folder} are from different encoders, so their scores do not compare"
+        )
+        one.encoding.require_encoder(other.encoding.encoder, other.encoding.fingerprint, message)
+    for store in stores:
+        if fps not in (None, store.encoding.fps):
+            raise InputError(f"--fps {fps:g}: {store.folder} was made with {store.encoding.fps:g}")
+
+
+def _check_request(
+    query: str,
+    top: int,
+    min_score: float | None,
+    max_length: float | None,
+    report: PathLike | None,
+    cut: PathLike | None,
+) -> None:
+    if not query.strip():
+        raise InputError("the query is empty")
+    # `find videos/*` would otherwise take the first video for the query.
+    if has_video_name(query) and os.path.isfile(query):
+        raise InputError(f"{query}: a video, where the query belongs; put a sentence in quotes before it")
+    if top < 1:
+        raise InputError(f"--top must be 1 or more, not {top}")
+    if min_score is not None and math.isnan(min_score):
+        raise InputError("--min-score must be a number")
+    if max_length is not None and not max_length > 0:
+        raise InputError(f"--max-length must be above 0, not {max_length:g}")
+    if report is not None and os.path.isdir(report):
+        raise InputError(f"--report {report}: a folder; name the page to write")
+    # `--report videos/*` would otherwise take the first video for the page.
+    if report is not None and os.path.isfile(report) and Path(report).suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--report {report}: it exists, and is not an .html page to replace")
+    if cut is not None and os.path.exists(cut) and not os.path.isdir(cut):
+        raise InputError(f"--cut {cut}: a file, not a folder")
+
+
+def _warn_if_stale(store: Store, video: Video) -> None:
+    if store.locate(video) != video.source:  # it has the right size, and a copy has a time of its own
+        return
+    if not os.path.isfile(video.source):
+        log.warning(
+            "%s is gone; extract it into %s from its new place, or drop it with extract --remove",
+            video.source,
+            store.folder,
+        )
+    elif not SourceFile.of(video.source).matches(video):
+        log.warning("%s has changed since it was extracted into %s", video.source, store.folder)
