@@ -41,6 +41,16 @@ def blocks(page):
         yield Block(page, text.count("\n", 0, match.start()) + 1, language.strip(), body)
 
 
+def blocks_under(page, heading):
+    """Those from `heading`, a whole line, to the next heading of its level or above."""
+    text = _FENCE.sub(lambda match: "\n" * match[0].count("\n"), page.read_text(encoding="utf-8"))
+    before, found, after = text.partition(f"\n{heading}\n")
+    assert found, f"{page.name} has no {heading}"
+    section = re.split(rf"(?m)^#{{1,{heading.index(' ')}}} ", after)[0]
+    first, last = before.count("\n"), (before + found + section).count("\n")
+    return [block for block in blocks(page) if first < block.line <= last]
+
+
 def prose(page):
     return _FENCE.sub("", page.read_text(encoding="utf-8"))
 

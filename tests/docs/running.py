@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 from tests.docs import not_run
-from tests.docs.pages import blocks, commands_of
+from tests.docs.pages import blocks, blocks_under, commands_of
 from tests.docs.stand_ins import provide
 from vtgfast.cli import main
 from vtgfast.data import read_queries
@@ -26,11 +26,11 @@ def can_run(command):
     return bool(_OURS.match(str(command)))
 
 
-def follow(page, folder):
-    """Run every example of `page` that can run here. Returns how many there were."""
+def follow(page, folder, heading=None):
+    """Run every example of `page`, or of one section, that can run here. Returns how many there were."""
     names, count = {"__name__": "example"}, 0
     with _inside(folder):
-        for block in blocks(page):
+        for block in blocks_under(page, heading) if heading else blocks(page):
             if block.language in _READERS:
                 _READERS[block.language](block)
                 count += 1
