@@ -1,1 +1,1 @@
-"""Measurements behind docs/video.md."""
+"""Measurements behind docs/video.md and docs/performance.md."""

@@ -1,4 +1,4 @@
-"""The error bounds that vector_math.h and docs/cpu.md state."""
+"""The error bounds that vector_math.h and docs/backends.md state."""
 
 import math
 

@@ -23,7 +23,7 @@ _PARSING = ("parse_args", "parse_intermixed_args")
 
 # By page, and by a piece of the block's text. They are still compiled.
 PYTHON = {
-    ("cuda.md", 'use_backend("cuda")'): "needs a GPU",
+    ("backends.md", 'use_backend("cuda")'): "needs a GPU",
     ("adding-an-op.md", "swish"): "is part of a new op, which test_adding_an_op.py builds",
 }
 

@@ -9,7 +9,8 @@ from tests.docs import not_run
 from tests.docs.pages import PAGES, ROOT, blocks, commands, commands_of, prose
 from tests.docs.running import can_run, follow
 
-QUICK = ("README.md", "ops.md", "swapping.md", "metrics.md", "labels.md", "cpu.md")
+QUICK = ("README.md", "ops.md", "data.md", "backends.md")
+QUICK_SECTIONS = {"evaluating.md": "## Metrics", "performance.md": "### Scoring"}  # of pages that are slow
 RUN = ("python", "sh", "console", "toml", "csv", "json")
 SHOWN = ("text", "cpp", "diff")  # output; and the parts of a new op, which test_adding_an_op.py builds
 
@@ -49,6 +50,11 @@ def test_every_example_parses_and_is_run_or_excused(page):
 def test_the_examples_run(page, tmp_path):
     ran = follow(page, tmp_path)
     assert ran or page.name not in QUICK
+
+
+@pytest.mark.parametrize("name", QUICK_SECTIONS)
+def test_the_quick_section_of_a_slow_page_runs(name, tmp_path):
+    assert follow(ROOT / "docs" / name, tmp_path, QUICK_SECTIONS[name])
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("benchmarks/test_*.py")), ids=lambda path: path.stem)
