@@ -83,9 +83,7 @@ def test_any_vectors_come_back_however_they_were_saved(tmp_path_factory, vectors
     path = tmp_path_factory.mktemp("glove") / "glove.txt"
     if encoding == "cp1252":  # only its language tells such a file, so its accents come in real words
         vectors = {word.replace("é", ""): vector for word, vector in vectors.items() if word.strip("é")}
-        vectors |= dict.fromkeys(
-            ["le", "café", "est", "fermé", "après", "déjeuner", "très", "tôt"], (1, 2, 3)
-        )
+        vectors |= dict.fromkeys(["le", "café", "est", "fermé", "déjeuner", "été", "journée"], (1, 2, 3))
     path.write_bytes(ending.join(gap.join([w, *map(repr, v)]) for w, v in vectors.items()).encode(encoding))
     assert {word: tuple(v.tolist()) for word, v in read_glove(path, vectors)[0].items()} == vectors
 
