@@ -138,7 +138,13 @@ def by_product(x: Tensor, weight: Tensor, bias: Tensor, linear: Form = F.linear)
 
 
 def pyramid_mask(frames: int, depths: Sequence[int], lengths: Tensor) -> Tensor:
-    return torch.cat([torch.arange(frames >> depth) < lengths[:, None] // 2**depth for depth in depths], 1)
+    return torch.cat(
+        [
+            torch.arange(frames >> depth, device=lengths.device) < lengths[:, None] // 2**depth
+            for depth in depths
+        ],
+        1,
+    )
 
 
 def conv_pyramid(

@@ -28,11 +28,11 @@ def plain_copy(model: Model, gate: Form | None = None, normed_linear: Form = pla
         if isinstance(module, nn.BiLSTM):
             module.forward = partial(_bilstm, module)
         elif isinstance(module, nn.WordGate):
-            module.forward = partial(_word_gate, module, gate or partial(plain.word_gate, plain.word_by_word))
+            module.forward = partial(word_gate, module, gate or partial(plain.word_gate, plain.word_by_word))
         elif isinstance(module, nn.Codebook):
             module.forward = partial(_codebook, module)
         elif isinstance(module, nn.ConvPyramid):
-            module.forward = partial(_pyramid, module)
+            module.forward = partial(pyramid, module)
         elif isinstance(module, Adapter) and module.token_pool is not None:
             module.map_video = partial(_map_video, module, normed_linear)
         elif isinstance(module, torch.nn.Dropout):
@@ -88,7 +88,7 @@ def _unmasked_bilstm(
     return output, (h_n, c_n)
 
 
-def _word_gate(module: Any, form: Form, frames: Tensor, words: Tensor, *masks: Tensor) -> Tensor:
+def word_gate(module: Any, form: Form, frames: Tensor, words: Tensor, *masks: Tensor) -> Tensor:
     inner = module.frame.weight, module.word.weight, module.frame.bias, module.score.weight[0]
     return form(
         frames, words, *inner, module.gate.weight, module.gate.bias, frame_mask=masks[0], word_mask=masks[1]
@@ -106,7 +106,7 @@ def _codebook(module: Any, z: Tensor, mask: Tensor) -> Assignment:
     return Assignment(*assign(F.linear, z, *projection, mask))
 
 
-def _pyramid(module: Any, x: Tensor, lengths: Tensor) -> Pyramid:
+def pyramid(module: Any, x: Tensor, lengths: Tensor) -> Pyramid:
     levels = [
         [(s.conv.weight, s.conv.bias, s.norm.weight, s.norm.bias) for s in level] for level in module.levels
     ]

@@ -15,8 +15,9 @@ from benchmarks.contest import Job, check_agreement, compiled
 from benchmarks.lengths import small_charades
 from benchmarks.plain_models import plain_copy, published_copy
 from vtgfast.data.batch import collate
+from vtgfast.data.loader import Loader
 from vtgfast.training import load_recipe
-from vtgfast.training.batches import epoch_steps
+from vtgfast.training.batches import epoch_steps, load_steps
 from vtgfast.training.datasets import CPU, given_sources, load_data
 from vtgfast.training.trainer import Trainer
 
@@ -26,7 +27,7 @@ def charades_batch(recipe, width=None):
     folder = small_charades()
     paths = (folder / name for name in ("train.jsonl", "val.jsonl", "clip", "glove.300d.txt"))
     data = load_data(given_sources(*paths, 1.0), recipe)
-    batches = [batch for step in epoch_steps(recipe, data.train, 1, CPU) for batch in step.batches]
+    batches = list(load_steps(Loader(data.train, CPU), list(epoch_steps(recipe, data.train, 1, CPU))))
     batches.sort(key=lambda batch: batch.frame_mask.numel())
     batch = batches[len(batches) // 2]
     if width is None:

@@ -107,7 +107,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         "stages", nargs="*", metavar="STAGE", help=f"any of {', '.join(STAGES)} (default: all)"
     )
     parser.add_argument("--out", type=Path, default=Path("gpu-report"), metavar="DIR")
-    parser.add_argument("--limit", type=float, default=560, metavar="SECONDS", help="for all stages together")
+    parser.add_argument(
+        "--limit", type=float, default=1200, metavar="SECONDS", help="for all stages together"
+    )
     args = parser.parse_intermixed_args(argv)
     if unknown := [name for name in args.stages if name not in STAGES]:
         parser.error(f"{unknown[0]!r} is not a stage; choose from {', '.join(STAGES)}")

@@ -101,6 +101,14 @@ def _bench(context: Context) -> list[Step]:
     return [Step("benchmarks", command, lambda log: tables.summary(json.loads(report.read_bytes())))]
 
 
+def _epochs(context: Context) -> list[Step]:
+    command = [_PYTHON, "-m", "benchmarks.gpu.epochs", "--out", context.out]
+    command += (
+        [] if context.gpu else ["--rehearse", "--contenders", "vtgfast", "PyTorch", "PyTorch, compiled"]
+    )
+    return [Step("whole epochs", command, lambda log: log[log.rindex("Whole epochs") :])]
+
+
 def _ncu(context: Context) -> list[Step]:
     ncu = _gpu_program("ncu", context)
     options = ["--clock-control", "none", "--kernel-name", f"regex:{'|'.join(KERNEL_PREFIXES)}"]
@@ -148,6 +156,7 @@ STAGES = {
     "sanitizer": Stage(_sanitizer, 200, shares_the_gpu=True),
     "train": Stage(_train, 200, shares_the_gpu=True),
     "bench": Stage(_bench, 240),
+    "epochs": Stage(_epochs, 360),
     "ncu": Stage(_ncu, 120),
     "nsys": Stage(_nsys, 60),
 }

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.batches import inference_batches, training_batches
 from vtgfast.data import InputError, Query
 from vtgfast.data.dataset import Dataset, hold_out, without_lost_windows
 from vtgfast.data.features.videos import FeatureOptions, VideoFeatures
@@ -21,13 +22,13 @@ def dataset(folder, rows, fps=1.0, **options):
 
 def draws(data, count):
     rng = np.random.default_rng(0)
-    return [next(data.training_batches(1, rng, CPU)) for _ in range(count)]
+    return [next(training_batches(data, 1, rng, CPU)) for _ in range(count)]
 
 
 def test_an_epoch_has_each_query_once_and_pads_little(tmp_path):
     lengths = np.random.default_rng(0).integers(1, 100, 70)
     data = dataset(tmp_path, [(length, [(0, 1)]) for length in lengths])
-    batches = list(data.training_batches(4, np.random.default_rng(0), CPU))
+    batches = list(training_batches(data, 4, np.random.default_rng(0), CPU))
     assert len(batches) == 18
     assert sorted(i for batch in batches for i in batch.frames[:, 0, 0].tolist()) == list(range(70))
     assert lengths.sum() / sum(batch.frame_mask.numel() for batch in batches) > 0.85
@@ -64,7 +65,7 @@ def test_a_crop_lies_inside_a_longer_moment(tmp_path):
 @pytest.mark.parametrize("length", [1, 10, 11, 15, 16, 47])
 def test_inference_sees_every_stretch_of_half_a_crop_whole(tmp_path, length):
     data = dataset(tmp_path, [(length, [])], max_frames=10)
-    seen = [set(row[:, 1].tolist()) for _, batch in data.inference_batches(3, CPU) for row in batch.frames]
+    seen = [set(row[:, 1].tolist()) for _, batch in inference_batches(data, 3, CPU) for row in batch.frames]
     assert max(map(len, seen)) <= 10
     for start in range(length):
         assert any(set(range(start, min(start + 5, length))) <= crop for crop in seen)
@@ -75,7 +76,7 @@ def test_a_recipe_that_cuts_counts_the_lost_labels(tmp_path, caplog):
     data.report_labels(training=True)
     assert "2 of 4 training windows are lost" in caplog.text
     assert "1 of 4 training windows lose their end" in caplog.text
-    assert [crops for crops, _ in data.inference_batches(3, CPU)] == [[(0, 0, 10)]]
+    assert [crops for crops, _ in inference_batches(data, 3, CPU)] == [[(0, 0, 10)]]
 
 
 def test_a_seeded_share_of_the_videos_is_held_out():

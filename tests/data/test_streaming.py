@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchmarks.streaming import CASES, measure
+from tests.support.batches import inference_batches
 from vtgfast.data import Query
 from vtgfast.data.dataset import Dataset
 from vtgfast.data.features import cache, streams
@@ -26,7 +27,7 @@ def peak_of_a_pass(folder, videos, frames):
     try:
         store = VideoFeatures([folder], queries, FeatureOptions(layers=2, max_frames=32), 1.0)
         data = Dataset(queries, store, read_tokens(folder, queries, 2), TextOptions())
-        assert sum(len(crops) for crops, _ in data.inference_batches(2, torch.device("cpu"))) >= videos
+        assert sum(len(crops) for crops, _ in inference_batches(data, 2, torch.device("cpu"))) >= videos
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -5,6 +5,7 @@ import dataclasses
 import pytest
 import torch
 
+from tests.support.batches import inference_batches
 from tests.training.small import small, small_data
 from vtgfast.data.batch import Repeats
 from vtgfast.training import load_recipe
@@ -33,7 +34,7 @@ def test_sharing_changes_no_answer(tmp_path, name, settings, shared, device):
     if shared:
         model.get_submodule(shared).register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
 
-    crops, batch = next(data.val.inference_batches(7, torch.device(device)))
+    crops, batch = next(inference_batches(data.val, 7, torch.device(device)))
     distinct = len({(data.val.queries[crop.query].vid, crop.start) for crop in crops})
     assert (distinct, len(batch.repeats.firsts[0])) == (4, 4)  # each video has two queries
     results = [model.decode(one, 3, 0.5) for one in (batch, dataclasses.replace(batch, repeats=Repeats()))]

@@ -15,6 +15,7 @@ import torch
 from tests.training import ranks
 from tests.training.small import as_arguments, small_data
 from vtgfast.data import InputError
+from vtgfast.data.loader import Loader
 from vtgfast.metrics import evaluate
 from vtgfast.runs.folder import Run
 from vtgfast.runs.tensor_files import load_tensors, under
@@ -152,17 +153,16 @@ def test_two_ranks(data, tmp_path, subtests):
 def test_the_ranks_share_out_each_step(data, size, batch_size, accumulate):
     recipe = load_recipe("span", {"batch_size": batch_size, "accumulate": accumulate})
     dataset = load_data(given_sources(data["train"], data["val"], data["features"], None, None), recipe).train
-    dataset.training_batch = lambda examples, _: [example.crop.query for example in examples]
     seen, count = [], 0
     with torch.random.fork_rng([]):
         for steps in zip(
             *(epoch_steps(recipe, dataset, 1, CPU, Ranks(r, size)) for r in range(size)), strict=True
         ):
-            parts = [pair for step in steps for pair in zip(step.batches, step.shares, strict=True)]
+            parts = [pair for step in steps for pair in zip(step.parts, step.shares, strict=True)]
             assert all(1 <= len(step.shares) <= accumulate for step in steps)
             assert max(len(part) for part, _ in parts) <= np.ceil(batch_size / size)
             assert sum(share for _, share in parts) == pytest.approx(1)
-            seen += [query for part, share in parts if share for query in part]
+            seen += [example.crop.query for part, share in parts if share for example in part]
             count += 1
     assert sorted(seen) == list(range(36))
     assert count == steps_per_epoch(recipe, dataset)
@@ -272,8 +272,10 @@ def test_the_documented_losses_depend_on_how_a_batch_is_split(
     monkeypatch.setattr(torch, "rand", lambda shape, device: torch.full(shape, 0.5))
     examples = next(loaded.train.draw_pass(32, np.random.default_rng(0)))
     whole, short, long = (
-        model.losses(loaded.train.training_batch(part, CPU))
-        for part in (examples, examples[:16], examples[16:])
+        model.losses(batch)
+        for batch in Loader(loaded.train, CPU).load(
+            [loaded.train.training_plan(part) for part in (examples, examples[:16], examples[16:])]
+        )
     )
     agree = {name for name in whole if torch.isclose(whole[name], (short[name] + long[name]) / 2, 2e-6, 1e-7)}
     assert (agree, whole.keys() - agree) == (set(same.split()), set(different.split()))

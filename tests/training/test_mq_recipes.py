@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.batches import training_batches
 from tests.support.encoder import save_encoder
 from tests.training.small import MQ, small_data
 from vtgfast.cli import main
@@ -64,7 +65,7 @@ def test_the_papers_recipes_step_on_clip_shaped_tokens(tmp_path, name, device, s
     assert (loaded.train.videos.grid, loaded.train.videos.widths) == ((recipe.features.layers, 50), [768])
     assert loaded.train.sentences[0].shape[1:] == (recipe.features.layers, 512)
     trainer = new_trainer(recipe, loaded, device)
-    batches = loaded.train.training_batches(2, np.random.default_rng(0), device)
+    batches = training_batches(loaded.train, 2, np.random.default_rng(0), device)
     before = trainer.model.adapter.video_map[2].weight.clone()
     trainer.step(batches)
     if device.type == "cuda":

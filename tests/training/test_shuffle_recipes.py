@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.batches import training_batches
 from tests.training.small import MODEL, small, small_data
 from vtgfast.data import InputError, Query, write_queries
 from vtgfast.runs.inference import answer
@@ -35,7 +36,7 @@ def one_query(folder, recipe, settings, frames, duration, window, fps):
     labels = [write_set(folder, name, [video], ["A man's,hat."], [[window]], duration) for name in "tv"]
     recipe = load_recipe(recipe, MODEL | settings)
     dataset = load_data(given_sources(*labels, folder / "features", folder / "glove.txt", fps), recipe).train
-    return recipe, dataset, next(dataset.training_batches(1, np.random.default_rng(0), CPU))
+    return recipe, dataset, next(training_batches(dataset, 1, np.random.default_rng(0), CPU))
 
 
 def answer_with(monkeypatch, recipe, dataset, batch, first, last):

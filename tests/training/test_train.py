@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import vtgfast
+from tests.support.batches import training_batches
 from tests.training.small import MODEL, small, small_data
 from vtgfast.data import InputError, Query, read_queries, write_queries
 from vtgfast.metrics import evaluate, score_windows
@@ -131,7 +132,7 @@ def test_mixed_precision_follows_float32_on_features_of_1e3(tmp_path, recipe, pr
 def trainer_and_batches(data, device, recipe="span", **settings):
     recipe, device = load_recipe(recipe, small(recipe) | settings), torch.device(device)
     loaded = load_data(given_sources(fps=None, **data), recipe)
-    batches = loaded.train.training_batches(4, np.random.default_rng(0), device)
+    batches = training_batches(loaded.train, 4, np.random.default_rng(0), device)
     return new_trainer(recipe, loaded, device), batches
 
 

@@ -1,8 +1,9 @@
 """What a model is given."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +27,7 @@ class Repeats:
         if len(numbers) == len(videos):
             return cls()
         firsts = torch.from_numpy(np.unique(places, return_index=True)[1].astype(np.int64))
-        return cls((firsts, _send(firsts, device)), _send(torch.from_numpy(places), device))
+        return cls((firsts, send(firsts, device)), send(torch.from_numpy(places), device))
 
     def drop(self, x: Tensor) -> Tensor:
         """From a row for each query to a row for each distinct video."""
@@ -39,7 +40,11 @@ class Repeats:
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """Padded with zeros. Lengths stay on the CPU, so that reading them never waits for a GPU."""
+    """Padded with zeros.
+
+    Lengths are on the CPU, so that reading them never waits for a GPU. Only in a step that is captured as a
+    CUDA graph are they on the device.
+    """
 
     frames: Tensor  # [B, T, C], or [B, T, layers, tokens, C] in float32 or float16
     frame_mask: Tensor  # [B, T]
@@ -75,6 +80,13 @@ class Batch:
         return torch.cat([x] * copies) if copies > 1 else x
 
 
+class Padded(NamedTuple):
+    """Rows of different lengths, in one tensor."""
+
+    values: Tensor  # [B, longest, ...]
+    lengths: np.ndarray  # [B]
+
+
 def collate(
     videos: Sequence[np.ndarray],
     sentences: Sequence[np.ndarray],
@@ -83,33 +95,45 @@ def collate(
     pad_to: int = 1,
     **more: np.ndarray,
 ) -> Batch:
-    """Videos are padded to `pad_to` frames or more. `more` holds the other fields, already padded."""
+    """A batch of arrays in memory, with videos padded to `pad_to` frames or more. `more` has other fields."""
     if moments is not None:
         more = {"moments": moments, "windows": moments[:, None]} | more
-    tensors = {
-        name: torch.from_numpy(a if a.dtype == bool else a.astype(np.float32)) for name, a in more.items()
+    frames = pad_rows(videos, max(pad_to, *map(len, videos)))
+    return assemble(frames, pad_rows(sentences, max(1, *map(len, sentences))), more, device)
+
+
+def assemble(frames: Padded, words: Padded, fields: Mapping[str, np.ndarray], device: torch.device) -> Batch:
+    """The batch on `device`, with its masks. `fields` has the labels, already padded."""
+    parts = []
+    for values, lengths in (frames, words):
+        mask = torch.from_numpy(np.arange(values.shape[1]) < lengths[:, None])
+        parts += [send(values, device), send(mask, device), torch.from_numpy(lengths)]
+    optional: dict[str, Any] = {
+        name: send(torch.from_numpy(a if a.dtype == bool else a.astype(np.float32)), device)
+        for name, a in fields.items()
     }
-    optional: dict[str, Any] = {name: _send(tensor, device) for name, tensor in tensors.items()}
-    return Batch(*_pad(videos, pad_to, device), *_pad(sentences, 1, device), **optional)
+    return Batch(*parts, **optional)  # type: ignore[arg-type]
 
 
-def _pad(rows: Sequence[np.ndarray], least: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    lengths = np.array([len(row) for row in rows], dtype=np.int64)
-    longest = max(1, least, int(lengths.max()))
-    shape = len(rows), longest, *rows[0].shape[1:]
-    # Every token of several layers is too much to widen on the host.
+def pad_rows(rows: Sequence[np.ndarray], length: int, empty: Callable[..., Tensor] = torch.empty) -> Padded:
+    """The rows padded to `length`, in memory from `empty`."""
     half = rows[0].ndim == 4 and all(row.dtype == np.float16 for row in rows)
-    # Layers are read one at a time, so each lies together in memory.
-    order = (2, 0, 1, 3, 4) if len(shape) == 5 else tuple(range(len(shape)))
-    padded = torch.empty_permuted(
-        shape, order, dtype=torch.float16 if half else torch.float32, pin_memory=device.type == "cuda"
+    values = allocate(
+        (len(rows), length, *rows[0].shape[1:]), torch.float16 if half else torch.float32, empty
     )
-    for target, row in zip(padded.numpy(), rows, strict=True):
+    for target, row in zip(values.numpy(), rows, strict=True):
         target[: len(row)], target[len(row) :] = row, 0
-    mask = torch.from_numpy(np.arange(longest) < lengths[:, None])
-    return _send(padded, device), _send(mask, device), torch.from_numpy(lengths)
+    return Padded(values, np.array([len(row) for row in rows], dtype=np.int64))
 
 
-def _send(x: Tensor, device: torch.device) -> Tensor:
+def allocate(shape: Sequence[int], dtype: torch.dtype, empty: Callable[..., Tensor]) -> Tensor:
+    """A batch's frames or words. Layers of tokens are read one at a time, so each lies together in memory."""
+    flat = empty(math.prod(shape), dtype=dtype)
+    return flat.view(shape[2], *shape[:2], *shape[3:]).movedim(0, 2) if len(shape) == 5 else flat.view(shape)
+
+
+def send(x: Tensor, device: torch.device) -> Tensor:
     # A copy from pageable memory may wait for the GPU's queue.
-    return x.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else x.to(device)
+    return (
+        x.pin_memory().to(device, non_blocking=True) if x.is_cpu and device.type == "cuda" else x.to(device)
+    )

@@ -1,4 +1,4 @@
-"""Queries with their videos and words, in batches of similar length."""
+"""Queries with their videos and words, and which of them go into a batch together."""
 
 import copy
 import dataclasses
@@ -8,9 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from vtgfast.data.batch import Batch, Repeats, collate
 from vtgfast.data.features.streams import SLACK_FRAMES
 from vtgfast.data.features.videos import VideoFeatures
 from vtgfast.data.labels.query import Query
@@ -40,11 +38,19 @@ class Example(NamedTuple):
     moment: np.ndarray  # start and end, in the crop's frames
 
 
+class BatchPlan(NamedTuple):
+    """All of a batch but its frames and words, which a `Loader` reads."""
+
+    crops: Sequence[Crop]
+    fields: dict[str, np.ndarray]  # of `Batch`
+    shares_videos: bool = False  # whether to mark the rows that show the same frames
+
+
 class Dataset:
     def __init__(
         self, queries: Sequence[Query], videos: VideoFeatures, text: Text, options: TextOptions
     ) -> None:
-        self.queries, self.videos = queries, videos
+        self.queries, self.videos, self.max_words = queries, videos, options.max_words
         self.sentences = text.sentences(queries, options.max_words)
         self._max_frames = videos.options.max_frames
         self.rates = np.array([videos.rate(query) for query in queries])
@@ -75,21 +81,14 @@ class Dataset:
         for group in rng.permutation(len(groups)):
             yield [Example(*self._draw(index, rng)) for index in groups[group]]
 
-    def training_batch(self, examples: Sequence[Example], device: torch.device) -> Batch:
+    def training_plan(self, examples: Sequence[Example]) -> BatchPlan:
         crops, moments = zip(*examples, strict=True)
-        labels = self._saliency(crops) if self._rated else {}
-        if not self.queries[0].windows:
-            return self._collate(crops, None, device, **labels)
-        return self._collate(
-            crops, np.stack(moments), device, windows=self._windows(crops, moments), **labels
-        )
+        fields = self._saliency(crops) if self._rated else {}
+        if self.queries[0].windows:
+            fields |= {"moments": np.stack(moments), "windows": self._windows(crops, moments)}
+        return BatchPlan(crops, fields)
 
-    def training_batches(self, size: int, rng: np.random.Generator, device: torch.device) -> Iterator[Batch]:
-        return (self.training_batch(examples, device) for examples in self.draw_pass(size, rng))
-
-    def inference_batches(
-        self, size: int, device: torch.device, part: slice = ALL
-    ) -> Iterator[tuple[list[Crop], Batch]]:
+    def inference_plans(self, size: int, part: slice = ALL) -> list[BatchPlan]:
         """Every frame of every query's video. A long one comes in crops that overlap by half or more.
 
         `part` picks some of the batches, for one of several processes.
@@ -102,12 +101,13 @@ class Dataset:
         # The queries about one crop go side by side, so that they can share its work.
         ranks = {vid: rank for rank, vid in enumerate(dict.fromkeys(query.vid for query in self.queries))}
         crops.sort(key=lambda crop: (crop.stop - crop.start, ranks[self.queries[crop.query].vid], crop.start))
+        plans = []
         for first in range(0, len(crops), size)[part]:
             group = crops[first : first + size]
             rows, starts, _ = np.array(group).T
             clock = np.stack([self.rates[rows], starts, self.durations[rows] * self.rates[rows] - starts], 1)
-            repeats = Repeats.among([self._shown(crop) for crop in group], device)
-            yield group, dataclasses.replace(self._collate(group, None, device, clock=clock), repeats=repeats)
+            plans.append(BatchPlan(group, {"clock": clock}, shares_videos=True))
+        return plans
 
     def report_labels(self, training: bool) -> None:
         """Say which windows the model cannot be given, or cannot answer, as they stand."""
@@ -184,26 +184,16 @@ class Dataset:
                     f"{frames} frames of features; each clip needs one"
                 )
 
-    def _shown(self, crop: Crop) -> tuple[str, int, int]:
+    def frames_key(self, crop: Crop) -> tuple[str, int, int]:
         """Equal for crops that hold the same frames."""
         return self.queries[crop.query].vid, crop.start, crop.stop
 
-    def _frames(self, crop: Crop) -> np.ndarray:
+    def frames(self, crop: Crop) -> np.ndarray:
+        """Callers must not change them. Several threads may read at once."""
         vid, length = self.queries[crop.query].vid, int(self.lengths[crop.query])
         if self._order is None:
             return self.videos.read(vid, crop.start, crop.stop)
         return self.videos.read(vid, 0, length)[self._order(vid, length)[crop.start : crop.stop]]
-
-    def _collate(
-        self, crops: Sequence[Crop], moments: np.ndarray | None, device: torch.device, **more: np.ndarray
-    ) -> Batch:
-        distinct = {self._shown(crop): crop for crop in crops}
-        frames = {shown: self._frames(crop) for shown, crop in distinct.items()}
-        rows = [frames[self._shown(crop)] for crop in crops]
-        sentences = [self.sentences[crop.query] for crop in crops]
-        return collate(
-            rows, sentences, moments, device, self._max_frames if self.videos.options.pad else 1, **more
-        )
 
 
 def without_lost_windows(queries: Sequence[Query], videos: VideoFeatures) -> list[Query]:

@@ -1,5 +1,6 @@
 """From a model to windows in seconds. Validation and `predict` share this path."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from tqdm import tqdm
 from vtgfast.data.dataset import ALL, Crop, Dataset
 from vtgfast.data.labels.predictions import Prediction
 from vtgfast.data.labels.ratings import CLIP_SECONDS
+from vtgfast.data.loader import Loader
 from vtgfast.metrics.protocols import PROTOCOLS
 from vtgfast.models import Model
 from vtgfast.ops.temporal_nms import temporal_nms
@@ -45,30 +47,26 @@ class CropResult(NamedTuple):
 def answer(
     model: Model, dataset: Dataset, recipe: Recipe, device: torch.device, count: int = WINDOWS
 ) -> list[Answer]:
-    return join_crops(decode_crops(model, dataset, recipe, device, count), dataset, recipe, count)
+    return join_crops(decode_crops(model, Loader(dataset, device), recipe, count), dataset, recipe, count)
 
 
 @torch.no_grad()
 def decode_crops(
-    model: Model,
-    dataset: Dataset,
-    recipe: Recipe,
-    device: torch.device,
-    count: int = WINDOWS,
-    part: slice = ALL,
+    model: Model, loader: Loader, recipe: Recipe, count: int = WINDOWS, part: slice = ALL
 ) -> list[CropResult]:
     """Up to `count` windows in each crop of the `part` of the batches."""
     model.eval()
-    batches, results = dataset.inference_batches(recipe.batch_size, device, part), []
-    hidden = True if part.start else None
-    with devices.autocast(devices.inference_precision(recipe.precision, device), device):
-        for crops, batch in tqdm(
-            batches, "predicting", unit=" batches", leave=False, disable=hidden, delay=1
-        ):
-            results.append((crops, model.decode(batch, count, recipe.nms_iou)))
+    plans, device = loader.dataset.inference_plans(recipe.batch_size, part), loader.device
+    precision = devices.inference_precision(recipe.precision, device)
+    with devices.autocast(precision, device), contextlib.closing(loader.load(plans)) as batches:
+        hidden = True if part.start else None
+        progress = tqdm(
+            batches, "predicting", len(plans), unit=" batches", leave=False, disable=hidden, delay=1
+        )
+        results = [model.decode(batch, count, recipe.nms_iou) for batch in progress]
     # Only now, so that a GPU is never kept waiting for its next batch.
     decoded: list[CropResult] = []
-    for crops, found in results:
+    for (crops, *_), found in zip(plans, results, strict=True):
         columns = [[None] * len(crops) if x is None else x.cpu().double().numpy() for x in found]
         decoded += map(CropResult._make, zip(crops, *columns, strict=True))
     return decoded

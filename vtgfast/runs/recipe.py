@@ -81,6 +81,8 @@ class Recipe:
     synthetic: SyntheticOptions = dataclasses.field(default_factory=SyntheticOptions)
     # The keys that each domain changes. With any here, and no `domain`, all are trained in turn.
     domains: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict, hash=False)
+    cuda_graphs: bool = True
+    compile: bool = False
 
     def without_domains(self) -> "Recipe":
         """The same recipe, for one model on all the queries."""

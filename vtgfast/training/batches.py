@@ -1,10 +1,10 @@
-"""The one place where training's batches are made: which queries each step has, and each rank loads."""
+"""Which queries each step of an epoch trains on, and which of them are this rank's."""
 
 import copy
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,29 +12,31 @@ import torch
 
 from vtgfast.data.batch import Batch
 from vtgfast.data.dataset import Dataset, Example
+from vtgfast.data.loader import Loader
 from vtgfast.runs.recipe import Recipe
 from vtgfast.training.ranks import SINGLE_PROCESS, Ranks
+from vtgfast.utils import devices
 
 CALIBRATION_QUERIES = 4096
 
 
 class Step(NamedTuple):
     examples: list[Example]  # of all ranks
-    batches: Iterator[Batch]  # this rank's, each loaded when it is asked for
-    shares: list[float]  # each batch's share of the examples
+    parts: list[list[Example]]  # this rank's, one for each batch
+    shares: list[float]  # each part's share of the examples
 
 
 def steps_per_epoch(recipe: Recipe, dataset: Dataset) -> int:
     return recipe.passes * math.ceil(len(dataset) / (recipe.batch_size * recipe.accumulate))
 
 
-def seed_epoch(seed: int, epoch: int, rank: int = 0) -> np.random.Generator:
+def seed_epoch(seed: int, epoch: int, device: torch.device, rank: int = 0) -> np.random.Generator:
     """Seed PyTorch for this rank, and give the data's generator, which is alike on all.
 
     Each epoch starts afresh, so resuming needs no generator's state.
     """
     rng = np.random.default_rng([seed, epoch])
-    torch.manual_seed(int(rng.integers(2**63)) + rank)
+    devices.seed(int(rng.integers(2**63)) + rank, device)
     return rng
 
 
@@ -42,7 +44,7 @@ def epoch_steps(
     recipe: Recipe, dataset: Dataset, epoch: int, device: torch.device, ranks: Ranks = SINGLE_PROCESS
 ) -> Iterator[Step]:
     """The same steps for any number of ranks. No query is dropped or counted twice to even them out."""
-    rng = seed_epoch(recipe.seed, epoch, ranks.rank)
+    rng = seed_epoch(recipe.seed, epoch, device, ranks.rank)
     for _ in range(recipe.passes):
         for examples in dataset.draw_pass(
             recipe.batch_size * recipe.accumulate, rng, sort=recipe.sort_batches
@@ -53,7 +55,12 @@ def epoch_steps(
             shares = [len(part) / len(examples) for part in parts]
             if not parts:  # the others still wait for this rank's gradient
                 parts, shares = [examples[:1]], [0.0]
-            yield Step(examples, (dataset.training_batch(part, device) for part in parts), shares)
+            yield Step(examples, parts, shares)
+
+
+def load_steps(loader: Loader, steps: Sequence[Step]) -> Generator[Batch, None, None]:
+    """The batches of all the steps' parts, in order."""
+    return loader.load([loader.dataset.training_plan(part) for step in steps for part in step.parts])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,5 +73,6 @@ class CalibrationBatches:
     device: torch.device
 
     def __iter__(self) -> Iterator[Batch]:
-        batches = self.dataset.training_batches(self.size, copy.deepcopy(self.rng), self.device)
-        return itertools.islice(batches, math.ceil(CALIBRATION_QUERIES / self.size))
+        passes = self.dataset.draw_pass(self.size, copy.deepcopy(self.rng))
+        groups = itertools.islice(passes, math.ceil(CALIBRATION_QUERIES / self.size))
+        return Loader(self.dataset, self.device).load([self.dataset.training_plan(group) for group in groups])

@@ -27,7 +27,7 @@ _KINDS = {"words": "word vectors", "features": "a file of features for each quer
 
 def build_model(recipe: Recipe, data: Splits, device: torch.device) -> tuple[Model, CalibrationBatches]:
     """The model with seeded random weights, and the batches to calibrate it on."""
-    rng, videos = seed_epoch(recipe.seed, 0), data.train.videos
+    rng, videos = seed_epoch(recipe.seed, 0, device), data.train.videos
     model = recipe.model.build(sum(videos.widths), data.text.width, videos.grid).to(device)
     return model, CalibrationBatches(data.train, recipe.batch_size, rng, device)
 

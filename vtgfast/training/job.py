@@ -18,6 +18,8 @@ from vtgfast.utils.phrases import some
 
 log = logging.getLogger(__name__)
 
+_MAY_CHANGE = ("epochs", "cuda_graphs", "compile")  # the last two change only how a step is run
+
 
 @dataclasses.dataclass(frozen=True)
 class Job:
@@ -102,7 +104,7 @@ def require_same_recipe(run: Run, saved: Mapping[str, Any], recipe: Recipe) -> N
     changes = [
         f"{key} (from {value!r} to {given.get(key)!r})"
         for key, value in saved.items()
-        if given.get(key) != value and key.rpartition(".")[2] != "epochs"
+        if given.get(key) != value and key.rpartition(".")[2] not in _MAY_CHANGE
     ]
     changes += [key for key in given if key.startswith("domains.") and key not in saved]
     if changes:

@@ -19,6 +19,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from vtgfast.data.dataset import Dataset, Example
+from vtgfast.data.loader import Loader
 from vtgfast.data.sources import Sources
 from vtgfast.metrics.protocols import PROTOCOLS
 from vtgfast.models.interface import Model
@@ -27,7 +28,7 @@ from vtgfast.ops.ranges import named
 from vtgfast.runs.domains import domains_to_train
 from vtgfast.runs.inference import CropResult, decode_crops, join_crops
 from vtgfast.runs.recipe import Recipe, load_recipe
-from vtgfast.training.batches import epoch_steps, steps_per_epoch
+from vtgfast.training.batches import epoch_steps, load_steps, steps_per_epoch
 from vtgfast.training.checkpoint import Checkpoint, Epoch
 from vtgfast.training.datasets import Splits, given_sources, load_data, synthetic_sources
 from vtgfast.training.fingerprint import fingerprint, require_same_on_all
@@ -171,9 +172,13 @@ def _fit(setup: _Setup, ranks: Ranks, device: torch.device) -> Outcome:
     setup.checkpoint = None  # it is several times the model's size
     ranks.on_main(lambda: _log_start(writer.run.folder, data, synthetic, trainer))
 
+    loaders = (
+        Loader(data.train, device, resident=True, bucketed=trainer.wants_few_shapes),
+        Loader(data.val, device, resident=True),
+    )
     try:
         for epoch in range(len(history) + 1, recipe.epochs + 1):
-            record, losses = run_epoch(epoch, trainer, data)
+            record, losses = run_epoch(epoch, trainer, *loaders)
             history.append(record)
             ranks.on_main(writer.after_epoch, trainer, history, losses)
     except KeyboardInterrupt:
@@ -186,14 +191,14 @@ def _fit(setup: _Setup, ranks: Ranks, device: torch.device) -> Outcome:
     return outcome
 
 
-def run_epoch(epoch: int, trainer: Trainer, data: Splits) -> tuple[Epoch, Losses]:
+def run_epoch(epoch: int, trainer: Trainer, train: Loader, val: Loader) -> tuple[Epoch, Losses]:
     """The epoch's line of the log, and every step's losses."""
     recipe, rate, began = trainer.recipe, trainer.learning_rate, time.perf_counter()
-    by_step = train_steps(epoch, trainer, data.train)
+    by_step = train_steps(epoch, trainer, train)
     seconds = time.perf_counter() - began
     statistics = _statistics(trainer)
     with named("validate"):
-        scores = validate(trainer, data.val)
+        scores = validate(trainer, val)
 
     losses = {name: float(values.mean()) for name, values in by_step.items()}
     loss = sum(losses.values())
@@ -213,17 +218,21 @@ def run_epoch(epoch: int, trainer: Trainer, data: Splits) -> tuple[Epoch, Losses
     return record, by_step
 
 
-def train_steps(epoch: int, trainer: Trainer, dataset: Dataset) -> Losses:
+def train_steps(epoch: int, trainer: Trainer, loader: Loader) -> Losses:
     """Take an epoch's steps, and stop at the first loss that is not finite."""
     recipe, ranks, total = trainer.recipe, trainer.ranks, trainer.steps_per_epoch
-    steps = epoch_steps(recipe, dataset, epoch, trainer.device, ranks)
+    dataset = loader.dataset
+    steps = list(epoch_steps(recipe, dataset, epoch, trainer.device, ranks))
     interval = CHECK_STEPS[trainer.device.type]
     rows: list[np.ndarray] = []
     unchecked: list[tuple[list[Example], Tensor]] = []
     title = f"epoch {epoch}/{recipe.epochs}"
-    with tqdm(steps, title, total, leave=False, disable=None if ranks.is_main else True) as progress:
+    with (
+        contextlib.closing(load_steps(loader, steps)) as batches,
+        tqdm(steps, title, total, leave=False, disable=None if ranks.is_main else True) as progress,
+    ):
         for number, step in enumerate(progress, 1):
-            losses = trainer.step(step.batches, step.shares)
+            losses = trainer.step(batches, step.shares)
             unchecked.append((step.examples, torch.stack(list(losses.values()))))
             if len(unchecked) < interval and number < total:
                 continue
@@ -242,12 +251,12 @@ def train_steps(epoch: int, trainer: Trainer, dataset: Dataset) -> Losses:
     return dict(zip(losses, np.transpose(rows), strict=True))
 
 
-def validate(trainer: Trainer, dataset: Dataset) -> dict[str, float]:
+def validate(trainer: Trainer, loader: Loader) -> dict[str, float]:
     """The ranks share out the batches that one process would make, so the scores are that process's."""
     ranks, recipe = trainer.ranks, trainer.recipe
     part = slice(ranks.rank, None, ranks.size)
-    parts = ranks.gather(decode_crops(trainer.result, dataset, recipe, trainer.device, part=part))
-    return ranks.on_main(_score, itertools.chain(*parts), dataset, recipe)
+    parts = ranks.gather(decode_crops(trainer.result, loader, recipe, part=part))
+    return ranks.on_main(_score, itertools.chain(*parts), loader.dataset, recipe)
 
 
 def _score(decoded: Iterable[CropResult], dataset: Dataset, recipe: Recipe) -> dict[str, float]:

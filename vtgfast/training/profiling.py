@@ -1,6 +1,7 @@
 """Where a training step's time goes."""
 
 import bisect
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -12,11 +13,12 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
+from vtgfast.data.loader import Loader
 from vtgfast.ops import backends
 from vtgfast.ops.ranges import named, use_ranges
 from vtgfast.runs.recipe import Recipe, load_recipe
-from vtgfast.training.batches import epoch_steps
-from vtgfast.training.datasets import Splits, given_sources, load_data, synthetic_sources
+from vtgfast.training.batches import epoch_steps, load_steps
+from vtgfast.training.datasets import given_sources, load_data, synthetic_sources
 from vtgfast.training.initialization import new_trainer
 from vtgfast.training.trainer import PHASES, Trainer
 from vtgfast.utils import devices
@@ -93,12 +95,14 @@ def profile(
             )
             sources = synthetic_sources(Path(scratch), dataclasses.replace(recipe, synthetic=shape))
         data = load_data(sources, recipe, device)
-        trainer = new_trainer(recipe, data, device)
+        # A replayed or compiled step has no phases or ops to name.
+        trainer = new_trainer(dataclasses.replace(recipe, cuda_graphs=False, compile=False), data, device)
+        loader = Loader(data.train, device, resident=True)
         activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.type == "cuda")
         with use_ranges():
-            _run_steps(trainer, data, steps)  # the same batches, so that nothing is compiled while timed
+            _run_steps(trainer, loader, steps)  # the same batches, so that nothing is compiled while timed
             with torch.profiler.profile(activities=activities, acc_events=True) as profiler:
-                _run_steps(trainer, data, steps)
+                _run_steps(trainer, loader, steps)
     profiler.export_chrome_trace(str(out))
 
     events = json.loads(Path(out).read_text(encoding="utf-8", errors="replace"), strict=False)["traceEvents"]
@@ -118,12 +122,14 @@ def profile(
     )
 
 
-def _run_steps(trainer: Trainer, data: Splits, steps: int) -> None:
+def _run_steps(trainer: Trainer, loader: Loader, count: int) -> None:
     recipe, device = trainer.recipe, trainer.device
-    epochs = (epoch_steps(recipe, data.train, epoch, device) for epoch in itertools.count(1))
-    for step in itertools.islice(itertools.chain.from_iterable(epochs), steps):
-        with named("step"):
-            trainer.step(step.batches, step.shares)
+    epochs = (epoch_steps(recipe, loader.dataset, epoch, device) for epoch in itertools.count(1))
+    steps = list(itertools.islice(itertools.chain.from_iterable(epochs), count))
+    with contextlib.closing(load_steps(loader, steps)) as batches:
+        for step in steps:
+            with named("step"):
+                trainer.step(batches, step.shares)
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 

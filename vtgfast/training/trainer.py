@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,14 +15,20 @@ from vtgfast.models import Model
 from vtgfast.ops.ranges import named
 from vtgfast.runs.recipe import Recipe
 from vtgfast.runs.tensor_files import under
+from vtgfast.training.cuda_graph import CudaGraphs
 from vtgfast.training.ranks import SINGLE_PROCESS, Ranks
+from vtgfast.training.replay import MOST_GRAPHS, Capture, Replayer, State
 from vtgfast.utils import devices
 
 PHASES = ("load", "forward", "backward", "optimizer", "average")
+_GRADIENT = "summed gradients"  # beside the losses
 
 
 class Trainer:
-    """A model with its optimiser. Nothing in a lone process's step waits for the GPU."""
+    """A model with its optimiser. Nothing in a lone process's step waits for the GPU.
+
+    On a GPU, steps are replayed as CUDA graphs unless the recipe says otherwise. `capture` replaces those.
+    """
 
     def __init__(
         self,
@@ -31,6 +37,7 @@ class Trainer:
         steps_per_epoch: int,
         device: torch.device,
         ranks: Ranks = SINGLE_PROCESS,
+        capture: Capture | None = None,
     ) -> None:
         self.recipe, self.device, self.steps_per_epoch, self.ranks = recipe, device, steps_per_epoch, ranks
         self.precision = devices.training_precision(recipe.precision, device)
@@ -38,7 +45,6 @@ class Trainer:
         # `result` is what is validated and saved: a moving average of the weights, or the model itself.
         self.result = copy.deepcopy(model).to(device) if recipe.average_epochs else model
         self.model = model.to(device)
-        self._parallel = _parallel(self.model) if ranks.size > 1 else None
         self._weights: list[Tensor] = list(self.model.parameters())
         self._averages: list[Tensor] = list(self.result.parameters())
         optimizer = torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam
@@ -52,6 +58,21 @@ class Trainer:
         )
         self.scaler = torch.amp.GradScaler(device.type, init_scale=2.0**10, enabled=self.precision == "fp16")
 
+        if capture is None and recipe.cuda_graphs and device.type == "cuda":
+            capture = CudaGraphs(device)
+        # Collectives stay outside the graphs, since each rank has shapes and first replays of its own.
+        captured = self._whole_step if ranks.size == 1 else self._flat_gradient
+        self.replayer = capture and Replayer(captured, self._changing, self.model, capture)
+        self._losses: torch.nn.Module = _Losses(self.model, recipe.compile)
+        if ranks.size > 1 and not self.replayer:
+            self._losses = _parallel(self._losses)
+        # A graph would keep a Python float as it was at the capture.
+        self._schedule = torch.zeros(2, device=device).unbind() if self.replayer else None
+
+    @property
+    def wants_few_shapes(self) -> bool:
+        return bool(self.replayer or self.recipe.compile)
+
     @property
     def parameter_count(self) -> int:
         return sum(weight.numel() for weight in self._weights)
@@ -64,6 +85,11 @@ class Trainer:
         share = 0.001 + 0.999 * self.steps / self.recipe.warmup_steps if warming else 1
         return self.recipe.learning_rate * share * (0.1 if dropped else 1)
 
+    @property
+    def average_weight(self) -> float:
+        """The next step's share of the average, whose horizon starts short to forget the random start."""
+        return 1 / max(min(self.recipe.average_epochs * self.steps_per_epoch, (self.steps + 1) / 4), 1)
+
     def step(self, batches: Iterator[Batch], shares: Sequence[float] = (1.0,)) -> dict[str, Tensor]:
         """Update the weights once, from one more batch for each of `shares`, which sum to 1 over all ranks.
 
@@ -71,44 +97,95 @@ class Trainer:
         """
         if not self.model.training:
             self.model.train()
+        if not self.replayer:
+            losses = self._whole_step(batches, shares)
+        else:
+            assert self._schedule is not None
+            self._schedule[0].fill_(self.learning_rate)
+            self._schedule[1].fill_(self.average_weight)
+            if self.steps % self.steps_per_epoch == 0:
+                self.replayer.check_attributes()
+            with named("load"):
+                loaded = [next(batches) for _ in shares]
+            losses = self.replayer(loaded, shares)
+            if self.ranks.size > 1:
+                self._share_gradient(losses.pop(_GRADIENT))
+                self._update()
+        self.steps += 1
+        return losses
+
+    def _whole_step(self, batches: Iterable[Batch], shares: Sequence[float]) -> dict[str, Tensor]:
+        losses = self._accumulate(iter(batches), shares)
+        self._update()
+        return losses
+
+    def _accumulate(self, batches: Iterator[Batch], shares: Sequence[float]) -> dict[str, Tensor]:
+        parallel = self._losses if isinstance(self._losses, DistributedDataParallel) else None
         sums: dict[str, Tensor] = {}
         for number, share in enumerate(shares, 1):
             with named("load"):
                 batch = next(batches)
             # The ranks exchange gradients once a step.
-            early = self._parallel if number < len(shares) else None
-            with contextlib.nullcontext() if early is None else early.no_sync():
-                for name, loss in self._backward(batch, share).items():
-                    sums[name] = sums[name] + loss if name in sums else loss
-        with named("optimizer"):
-            self._update()
-        self.steps += 1
-        if self.result is not self.model:
-            with named("average"), torch.no_grad():
-                # The horizon grows with the run at first, so that the random start is soon forgotten.
-                horizon = min(self.recipe.average_epochs * self.steps_per_epoch, self.steps / 4)
-                torch._foreach_lerp_(self._averages, self._weights, 1 / max(horizon, 1))
+            with parallel.no_sync() if parallel and number < len(shares) else contextlib.nullcontext():
+                with named("forward"), devices.autocast(self.precision, self.device):
+                    losses = self._losses(batch)
+                    if share != 1:
+                        losses = {name: share * loss for name, loss in losses.items()}
+                    total = torch.stack(list(losses.values())).sum()
+                with named("backward"):
+                    # DistributedDataParallel divides by the number of ranks.
+                    self.scaler.scale(total * self.ranks.size if parallel else total).backward()
+            for name, loss in losses.items():
+                sums[name] = sums[name] + loss.detach() if name in sums else loss.detach()
         return sums
 
-    def _backward(self, batch: Batch, share: float) -> dict[str, Tensor]:
-        with named("forward"), devices.autocast(self.precision, self.device):
-            losses = self.model.losses(batch) if self._parallel is None else self._parallel(batch)
-            if share != 1:
-                losses = {name: share * loss for name, loss in losses.items()}
-            total = torch.stack(list(losses.values())).sum()
-        with named("backward"):
-            # DistributedDataParallel divides by the number of ranks.
-            self.scaler.scale(total if self._parallel is None else total * self.ranks.size).backward()
-        return {name: loss.detach() for name, loss in losses.items()}
-
     def _update(self) -> None:
-        if self.recipe.clip_norm:
-            self.scaler.unscale_(self.optimizer)
-            torch.nn.utils.clip_grad_norm_(self._weights, self.recipe.clip_norm, foreach=True)
-        self.optimizer.param_groups[0]["lr"] = self.learning_rate
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
+        rate, weight = self._schedule or (self.learning_rate, self.average_weight)
+        with named("optimizer"):
+            if self.recipe.clip_norm:
+                self.scaler.unscale_(self.optimizer)
+                torch.nn.utils.clip_grad_norm_(self._weights, self.recipe.clip_norm, foreach=True)
+            # Fused Adam computes the same either way, and warns if it is capturable outside a capture.
+            capturing = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+            self.optimizer.param_groups[0].update(lr=rate, capturable=capturing)
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+            self.optimizer.zero_grad()
+        if self.result is not self.model:
+            with named("average"), torch.no_grad():
+                if isinstance(weight, float):
+                    torch._foreach_lerp_(self._averages, self._weights, weight)
+                else:  # lerp would take a kernel for each tensor
+                    gaps = torch._foreach_sub(self._weights, self._averages)
+                    torch._foreach_mul_(gaps, weight)
+                    torch._foreach_add_(self._averages, gaps)
+
+    def _flat_gradient(self, batches: Iterable[Batch], shares: Sequence[float]) -> dict[str, Tensor]:
+        """The losses, and this rank's gradient as one vector, with zeros for any weight that went unused."""
+        losses = self._accumulate(iter(batches), shares)
+        parts = [torch.zeros_like(w) if w.grad is None else w.grad for w in self._weights if w.requires_grad]
         self.optimizer.zero_grad()
+        return losses | {_GRADIENT: torch.cat([part.flatten() for part in parts])}
+
+    def _share_gradient(self, gradient: Tensor) -> None:
+        torch.distributed.all_reduce(gradient)
+        weights = [weight for weight in self._weights if weight.requires_grad]
+        for weight, part in zip(weights, gradient.split([weight.numel() for weight in weights]), strict=True):
+            weight.grad = part.view_as(weight)
+
+    def _changing(self) -> State:
+        """All that a step changes in place."""
+        moments = list(self.optimizer.state.values())
+        scaler = [self.scaler._scale, self.scaler._growth_tracker] if self.scaler.is_enabled() else []
+        return {
+            "weights": self._weights,
+            "averages": [] if self.result is self.model else self._averages,
+            "moments": [one["exp_avg"] for one in moments],
+            "second moments": [one["exp_avg_sq"] for one in moments],
+            "step counts": [one["step"] for one in moments],
+            "loss scale": [x for x in scaler if x is not None],
+            "buffers": list(self.model.buffers()),
+        }
 
     def state(self) -> dict[str, Tensor]:
         """All that `restore` needs to carry on as if never stopped."""
@@ -142,21 +219,25 @@ def result_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 class _Losses(torch.nn.Module):
-    """DistributedDataParallel sees only `forward`."""
+    """A model's losses, compiled or not. DistributedDataParallel sees only `forward`."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, compiled: bool) -> None:
         super().__init__()
         self.model = model
+        self._compiled = torch.compile(model.losses, dynamic=False) if compiled else None
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        return self.model.losses(batch)
+        if self._compiled is None:
+            return self.model.losses(batch)
+        with torch._dynamo.config.patch(recompile_limit=MOST_GRAPHS):
+            return self._compiled(batch)
 
 
-def _parallel(model: Model) -> DistributedDataParallel:
+def _parallel(losses: torch.nn.Module) -> DistributedDataParallel:
     # Each rank keeps its own tallies. Older releases of PyTorch call that switch by the second name.
     known = inspect.signature(DistributedDataParallel).parameters
     options: dict[str, Any] = {
         "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers": False
     }
     # With no `device_ids`, a batch's lengths stay on the CPU. Short videos leave pyramid levels unused.
-    return DistributedDataParallel(_Losses(model), find_unused_parameters=True, **options)
+    return DistributedDataParallel(losses, find_unused_parameters=True, **options)

@@ -45,6 +45,14 @@ def autocast(precision: str, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, _HALVES.get(precision), enabled=precision in _HALVES)
 
 
+def seed(value: int, device: torch.device) -> None:
+    """Seed what `working_on` gives back. `torch.manual_seed` would seed every other GPU too."""
+    torch.default_generator.manual_seed(value)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(value)
+
+
 @contextlib.contextmanager
 def working_on(device: torch.device) -> Iterator[None]:
     """Make `device` current, and give the caller's random state back afterwards."""

@@ -5,6 +5,7 @@ The system holds as much of it in memory as it can spare, so reading is quick an
 
 import contextlib
 import math
+import mmap
 import shutil
 import tempfile
 import weakref
@@ -45,15 +46,19 @@ class Cache:
         return True
 
     def read(self, key: str, start: int, stop: int) -> np.ndarray:
+        """Read-only. Mapped anew for each read, so that the pages leave the process with the array."""
         offset, (length, *row), dtype = self._entries[key]
-        rows = np.empty((min(stop, length) - start, *row), dtype)
-        self._file.seek(offset + start * math.prod(row) * dtype.itemsize)
-        rest = rows.reshape(-1).view(np.uint8).data
-        while rest:
-            if not (count := self._file.readinto(rest)):
-                raise OSError("the temporary file of features was cut short")
-            rest = rest[count:]
-        return rows
+        shape = min(stop, length) - start, *row
+        page, skip = divmod(offset + start * math.prod(row) * dtype.itemsize, mmap.ALLOCATIONGRANULARITY)
+        if not (size := math.prod(shape) * dtype.itemsize):
+            return np.empty(shape, dtype)
+        mapped = mmap.mmap(
+            self._file.fileno(),
+            skip + size,
+            access=mmap.ACCESS_READ,
+            offset=page * mmap.ALLOCATIONGRANULARITY,
+        )
+        return np.ndarray(shape, dtype, mapped, skip)
 
     def _write(self, rows: np.ndarray) -> bool:
         if self._used + rows.nbytes > self._room:

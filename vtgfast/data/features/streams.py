@@ -33,9 +33,9 @@ class OpenVideo(NamedTuple):
     def is_uneven(self) -> bool:
         return any(stream.shape[0] > self.length for stream in self.streams)
 
-    def read(self, start: int, stop: int) -> list[np.ndarray]:
-        """Each stream's frames: float32, or a grid's float16."""
-        parts = (stream.rows(start, stop) for stream in self.streams)
+    def read(self, start: int, stop: int, *, mapped: bool = False) -> list[np.ndarray]:
+        """Each stream's frames: float32, or a grid's float16. `mapped` is for those checked before."""
+        parts = (s.mapped()[start:stop] if mapped and s.mapped else s.rows(start, stop) for s in self.streams)
         if self.layers is not None:
             kept = np.s_[:, -self.layers :] if self.layers else np.s_[:, -1, 0]
             parts = (part[kept] if part.ndim == 4 else part for part in parts)
@@ -116,10 +116,14 @@ def _squeezed(stream: Stored) -> Stored:
     elif len(shape) == 3 and shape[1] == 1:
         flat = shape[::2]
     elif len(shape) == 3 and shape[0] == 1:
-        return stream._replace(shape=shape[1:], rows=lambda start, stop: rows(0, 1)[0, start:stop])
+        return stream._replace(
+            mapped=None, shape=shape[1:], rows=lambda start, stop: rows(0, 1)[0, start:stop]
+        )
     else:
         return stream
-    return stream._replace(shape=flat, rows=lambda start, stop: rows(start, stop).reshape(-1, flat[1]))
+    return stream._replace(
+        mapped=None, shape=flat, rows=lambda start, stop: rows(start, stop).reshape(-1, flat[1])
+    )
 
 
 def _require_layers(stream: Stored) -> None:

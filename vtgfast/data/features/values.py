@@ -29,9 +29,7 @@ def require_numbers(array: Stored, dimensions: tuple[int, ...], expected: str, r
 def as_floats(array: np.ndarray, *, keep_half: bool) -> np.ndarray:
     """Float32, or float16 if it is that and `keep_half`."""
     with np.errstate(over="ignore", invalid="ignore"):
-        return np.ascontiguousarray(
-            array, np.float16 if keep_half and array.dtype == np.float16 else np.float32
-        )
+        return array if keep_half and array.dtype == np.float16 else np.ascontiguousarray(array, np.float32)
 
 
 def require_finite(array: np.ndarray, place: str, row: str, first: int = 0) -> None:

@@ -1,12 +1,15 @@
 """Video features as a model gets them: checked, joined, normalised and resampled, and read when needed."""
 
 import dataclasses
+import functools
 import logging
+import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import numpy as np
+import torch
 from tqdm import tqdm
 
 from vtgfast.data.features.arrays import Features, Source, open_source
@@ -88,6 +91,7 @@ class VideoFeatures:
         self._streams = Streams(self.sources, options.layers, widths, grid)
         self._cache = Cache() if any(source.needs_cache for source in self.sources) else None
         self._stored_lengths: dict[str, int] = {}
+        self._all_half = True
         self.signatures: list[Signature] = []
         self._scan(queries, timed=fps is not None)
         self.widths, self.grid = self._streams.widths, self._streams.grid
@@ -98,6 +102,20 @@ class VideoFeatures:
             raise InputError(
                 f"features.resample would make {longest:.3g} frames of a video; the limit is {MAX_FRAMES:,}"
             )
+
+    @property
+    def frame_shape(self) -> tuple[int, ...]:
+        return *self.grid, sum(self.widths)
+
+    @functools.cached_property
+    def dtype(self) -> torch.dtype:
+        """Of a batch. It is float32, but every token of several layers is too much to widen on the host."""
+        half = self._all_half and all(self._step(vid) == 1 for vid in self._stored_lengths)
+        return torch.float16 if half else torch.float32
+
+    @property
+    def frame_bytes(self) -> int:
+        return math.prod(self.frame_shape) * self.dtype.itemsize
 
     def length(self, vid: str) -> int:
         """The number of frames that `read` gives."""
@@ -145,7 +163,7 @@ class VideoFeatures:
         with self._streams.open(vid) as video:
             if video.length != self._stored_lengths[vid]:
                 raise InputError(f"{video.streams[0].place}: the file changed while it was in use")
-            return _joined(self._normalized(video.read(start, stop)))
+            return _joined(self._normalized(video.read(start, stop, mapped=True)))
 
     def _scan(self, queries: Sequence[Query], timed: bool) -> None:
         videos = first_of_each_video(queries)
@@ -177,6 +195,7 @@ class VideoFeatures:
             for parts in map(self._normalized, video.checked_chunks()):
                 for total, part in zip(sums, parts, strict=True):
                     total += Signature.row_sums(part)
+                    self._all_half &= part.dtype == np.float16
                 if cache is not None and not cache.append(vid, _joined(parts)):
                     cache = None
             for signature, total in zip(self.signatures, sums, strict=True):

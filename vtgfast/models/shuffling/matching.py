@@ -21,10 +21,11 @@ class Matching(torch.nn.Module):
     def forward(self, frames: Tensor, sentence: Tensor, lengths: Tensor | None) -> Tensor:
         """Float32 logits [B, T], meaningless past `lengths`. Shapes: frames [B, T, D]; sentence [B, D]."""
         B, T, _ = frames.shape
-        # A CPU pays for every row, so it skips the padding. A GPU would only gain launches.
+        # A CPU pays for every row, so it skips the padding. A GPU would only gain launches, and a
+        # compiler needs sizes that do not depend on the values.
         rows = (
             None
-            if lengths is None or not frames.is_cpu
+            if lengths is None or not frames.is_cpu or torch.compiler.is_compiling()
             else np.flatnonzero(np.arange(T) < lengths.numpy()[:, None])
         )
         if rows is None or len(rows) == B * T:

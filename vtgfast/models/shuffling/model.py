@@ -104,4 +104,4 @@ def _join(videos: list[Batch]) -> Batch:
     sources = [moves.frame_numbers(video) if video.source is None else video.source for video in videos]
     mask, lengths = first.frame_mask.repeat(len(videos), 1), first.frame_lengths.repeat(len(videos))
     words = first.words, first.word_mask, first.word_lengths
-    return Batch(first.frames, mask, lengths, *words, source=torch.cat(sources))
+    return Batch(first.frames, mask, lengths, *words, repeats=first.repeats, source=torch.cat(sources))

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from vtgfast.data.dataset import Crop, Dataset
 from vtgfast.data.labels.query import Query
+from vtgfast.data.loader import Loader
 from vtgfast.runs.folder import Run
 from vtgfast.runs.inference import decode_crops
 from vtgfast.runs.loaded_run import LoadedRun
@@ -113,7 +114,7 @@ class TrainedSearch:
         """Rows of (score, video, start, end)."""
         run = self._run
         with devices.working_on(run.device):
-            decoded = decode_crops(run.model, self._dataset, run.recipe, run.device, _WINDOWS_A_CROP)
+            decoded = decode_crops(run.model, Loader(self._dataset, run.device), run.recipe, _WINDOWS_A_CROP)
         for found in decoded:
             if not (np.isfinite(found.windows).all() and np.isfinite(found.scores).all()):
                 raise InputError(f"{run.folder}: the model's scores are not finite")

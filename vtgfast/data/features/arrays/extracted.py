@@ -1,6 +1,7 @@
 """The arrays of a store that `vtgfast extract` wrote."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -34,7 +35,8 @@ class StoreSource(Source):
             # Mapped anew for each read, or a long video's pages would pile up in the process.
             return np.array(self._store.array(self._kind, video)[start:stop])
 
-        yield Stored(f"{self.title}, {stored}", self._store.array(self._kind, video).shape, "float16", rows)
+        mapped = functools.partial(self._store.array, self._kind, video)
+        yield Stored(f"{self.title}, {stored}", mapped().shape, "float16", rows, mapped)
 
     def _find(self, name: str) -> str | None:
         with located(self.title):

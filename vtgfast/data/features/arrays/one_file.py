@@ -1,6 +1,7 @@
 """Every id's array in one file."""
 
 import contextlib
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ class OneFile(Source):
     def __init__(self, path: str, key: str, role: Role) -> None:
         super().__init__(path, role, key)
         self._file, key = open_arrays(Path(path)), key.strip("/")
+        self._lock = threading.RLock()  # readers share the file's position
         weakref.finalize(self, self._file.close)
         if self._file.keys == [""]:
             raise InputError(f"{path}: it is one array; give the folder that has a file for each {role.noun}")
@@ -41,7 +43,8 @@ class OneFile(Source):
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[Stored]:
         stored = self.find(name)
-        yield self._pick(self._file, self._entries[stored], "", f"{self.title}, {stored}")
+        with self._lock:
+            yield self._pick(self._file, self._entries[stored], "", f"{self.title}, {stored}")
 
     def _has(self, stored: str) -> bool:
         return stored in self._entries

@@ -23,8 +23,6 @@ DAMAGED = (
     *(pickle.UnpicklingError, safetensors.SafetensorError),
 )
 
-Found = tuple[tuple[int, ...], str, Callable[[int, int], np.ndarray]]  # as in `Stored`
-
 
 class Stored(NamedTuple):
     """An array that may still be on disk."""
@@ -33,6 +31,7 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     rows: Callable[[int, int], np.ndarray]  # from start up to stop, in any type that NumPy has
+    mapped: Callable[[], np.ndarray] | None = None  # all of it with no copy, and with no checksum checked
 
     @property
     def is_float(self) -> bool:
@@ -41,6 +40,15 @@ class Stored(NamedTuple):
     @property
     def is_numeric(self) -> bool:
         return self.is_float or self.dtype.startswith(("int", "uint"))
+
+
+class Found(NamedTuple):
+    """What a format gives for a `Stored`."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    rows: Callable[[int, int], np.ndarray]
+    mapped: Callable[[], np.ndarray] | None = None
 
 
 class ArrayFile(abc.ABC):
@@ -58,15 +66,11 @@ class ArrayFile(abc.ABC):
             raise
 
     def get(self, key: str) -> Stored:
-        with self._explained():
-            shape, dtype, rows = self._get(key)
-
-        def explained_rows(start: int, stop: int) -> np.ndarray:
-            with self._explained():
-                return rows(start, stop)
-
+        explained = self._explained()  # as a decorator, it makes a new context for each call
+        found = explained(self._get)(key)
+        place = f"{self.path}::{key}" if len(self.keys) > 1 else str(self.path)
         return Stored(
-            f"{self.path}::{key}" if len(self.keys) > 1 else str(self.path), shape, dtype, explained_rows
+            place, found.shape, found.dtype, explained(found.rows), found.mapped and explained(found.mapped)
         )
 
     def close(self) -> None:

@@ -33,4 +33,4 @@ class HDF5File(ArrayFile):
         shape = array.shape or ()
         size = math.prod(shape) * array.dtype.itemsize if shape else 0
         require_size(shape, size, array.id.get_storage_size() * (MAX_INFLATION if array.compression else 1))
-        return shape, array.dtype.name, lambda start, stop: array[start:stop]
+        return Found(shape, array.dtype.name, lambda start, stop: array[start:stop])

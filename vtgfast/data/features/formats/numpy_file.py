@@ -14,6 +14,9 @@ from vtgfast.data.features.formats.array_file import MAX_INFLATION, ArrayFile, F
 
 _MAX_HEADER_BYTES = 10_012  # NumPy's own limit, which it applies only after reading the header
 
+# Not around each read, since catch_warnings is unsafe in threads.
+warnings.filterwarnings("ignore", "Reading `.npy` or `.npz` file required additional header parsing")
+
 
 class NumPyFile(ArrayFile):
     """`np.load` maps a .npy file. It would read a member of a .npz whole, so those are read by rows here."""
@@ -33,11 +36,8 @@ class NumPyFile(ArrayFile):
             return self._get_member(self._zip, self._zip.getinfo(f"{key}.npy"))
         shape, _, dtype = _read_header(self._file, self.path.stat().st_size)
         # Mapped anew for each read, or a long video's pages would pile up in the process.
-        return (
-            shape,
-            _name(dtype),
-            lambda start, stop: np.array(np.load(self.path, mmap_mode="r")[start:stop]),
-        )
+        mapped = functools.partial(np.load, self.path, mmap_mode="r")
+        return Found(shape, _name(dtype), lambda start, stop: np.array(mapped()[start:stop]), mapped)
 
     def _get_member(self, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Found:
         if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
@@ -49,7 +49,7 @@ class NumPyFile(ArrayFile):
         first, row = file.tell(), math.prod(shape[1:]) * dtype.itemsize
         if fortran:  # its rows are not contiguous
             whole = functools.cache(lambda: np.load(archive.open(member)))
-            return shape, _name(dtype), lambda start, stop: whole()[start:stop]
+            return Found(shape, _name(dtype), lambda start, stop: whole()[start:stop])
 
         def rows(start: int, stop: int) -> np.ndarray:
             source, position = file, first + start * row  # read in order, a member has its checksum checked
@@ -59,7 +59,12 @@ class NumPyFile(ArrayFile):
                 (source := self._file).seek(self._start_of(member) + position)
             return np.frombuffer(source.read((stop - start) * row), dtype).reshape(stop - start, *shape[1:])
 
-        return shape, _name(dtype), rows
+        def mapped() -> np.ndarray:
+            return np.memmap(self.path, dtype, "r", self._start_of(member) + first, shape)
+
+        return Found(
+            shape, _name(dtype), rows, mapped if member.compress_type == zipfile.ZIP_STORED else None
+        )
 
     def _start_of(self, member: zipfile.ZipInfo) -> int:
         """A local header has 30 bytes, the last four of which give the lengths of two more fields."""
@@ -80,10 +85,8 @@ def _read_header(file: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.
     file.seek(0)
     head = io.BytesIO(file.read(_MAX_HEADER_BYTES))
     old = np.lib.format.read_magic(head) == (1, 0)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that Python 2 wrote it
-        parse = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        shape, fortran, dtype = parse(head)
+    parse = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+    shape, fortran, dtype = parse(head)
     if not dtype.hasobject:  # which is refused as no numbers, if it is the array that is wanted
         require_size(shape, math.prod(shape) * dtype.itemsize, size - head.tell())
     file.seek(head.tell())

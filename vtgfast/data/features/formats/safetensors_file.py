@@ -20,4 +20,4 @@ class SafetensorsFile(ArrayFile):
         dtype = part.get_dtype()
         for short, name in (("BF", "bfloat"), ("F", "float"), ("I", "int"), ("U", "uint")):
             dtype = re.sub(rf"^{short}(?=\d)", name, dtype)
-        return tuple(part.get_shape()), dtype.lower(), lambda start, stop: as_numpy(part[start:stop])
+        return Found(tuple(part.get_shape()), dtype.lower(), lambda start, stop: as_numpy(part[start:stop]))

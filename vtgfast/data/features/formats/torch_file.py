@@ -15,6 +15,9 @@ from vtgfast.utils.errors import FeatureError
 
 _MAX_DEPTH = 8  # of dicts in a PyTorch file, which may hold themselves
 
+# Such a file is then refused. Not around each read, since catch_warnings is unsafe in threads.
+warnings.filterwarnings("ignore", "Detected pickle protocol")
+
 
 class TorchFile(ArrayFile):
     kind = "PyTorch"
@@ -31,15 +34,13 @@ class TorchFile(ArrayFile):
         shape, available = tuple(tensor.shape), tensor.untyped_storage().nbytes()
         # An expanded tensor is larger than its storage.
         require_size(shape, tensor.numel() * tensor.element_size(), available * MAX_INFLATION)
-        return shape, _dtype_name(tensor.dtype), lambda start, stop: as_numpy(tensor[start:stop])
+        return Found(shape, _dtype_name(tensor.dtype), lambda start, stop: as_numpy(tensor[start:stop]))
 
 
 def _load(path: Path) -> Any:
     """What a PyTorch file holds, if that is only tensors and plain values."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about the pickle protocol of a file that is then refused
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except DAMAGED as error:
         if found := re.search(r"GLOBAL (\S+)", str(error)):
             raise FeatureError(

@@ -1,0 +1,172 @@
+"""The one place where batches are made, ahead of the model that takes them.
+
+Data that fits on the GPU is gathered there. Otherwise threads copy each batch's rows into reused memory,
+pinned for a GPU, and a side stream sends it. A CPU's small batches are made when they are asked for, since
+a thread would only take a core from the model.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import os
+import weakref
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vtgfast.data.batch import Batch, Padded, Repeats, allocate, assemble, pad_rows
+from vtgfast.data.dataset import BatchPlan, Crop, Dataset
+from vtgfast.data.resident import ResidentData
+from vtgfast.utils.bounds import MAX_INT
+from vtgfast.utils.prefetch import prefetched
+
+RESIDENT_SHARE = 1 / 3  # of the GPU's free memory
+AHEAD = 2  # batches that are being made, and batches that the GPU may lag behind the host
+LARGE_BYTES = 8 << 20  # of a batch's frames, from which threads and reused memory pay
+_MOST_THREADS = 8
+_SHORTEST = 16  # of the padded lengths
+
+
+class Loader:
+    """Batches of `dataset` on `device`.
+
+    With `resident`, the data is read many times, and so moves to a GPU that has room for it. With `bucketed`,
+    lengths are padded to one of a few sizes, for a step that is captured or compiled once for each shape.
+    """
+
+    def __init__(
+        self, dataset: Dataset, device: torch.device, *, resident: bool = False, bucketed: bool = False
+    ) -> None:
+        self.dataset, self.device, self._bucketed = dataset, device, bucketed
+        options = dataset.videos.options
+        self._least_frames = options.max_frames if options.pad else 1
+        self._most_frames = max(self._least_frames, min(options.max_frames, int(dataset.lengths.max())))
+        self._most_windows = max(len(query.windows) for query in dataset.queries)
+        room = resident_room(device) if resident else 0
+        self._resident = ResidentData(dataset, device) if room and ResidentData.fits(dataset, room) else None
+        self._spare: collections.deque[np.ndarray] = collections.deque()
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def load(self, plans: Sequence[BatchPlan]) -> Generator[Batch, None, None]:
+        """A batch for each plan. An error comes where its batch would; closing this stops the threads."""
+        batches = self._gathered(plans) if self._resident else self._copied(plans)
+        events: collections.deque[torch.cuda.Event] = collections.deque()
+        with contextlib.closing(batches):
+            for batch in batches:
+                yield batch
+                if self._stream is not None:  # or the host would run ahead, and fill the GPU with batches
+                    events.append(torch.cuda.current_stream(self.device).record_event())
+                    if len(events) > AHEAD:
+                        events.popleft().synchronize()
+
+    def _gathered(self, plans: Sequence[BatchPlan]) -> Generator[Batch, None, None]:
+        assert self._resident is not None
+        for plan in plans:
+            yield self._assemble(
+                plan, *self._resident.gather(plan.crops, self._frame_count, self._word_count)
+            )
+
+    def _copied(self, plans: Sequence[BatchPlan]) -> Generator[Batch, None, None]:
+        rows = max((len(plan.crops) for plan in plans), default=0)
+        large = rows * self._most_frames * self.dataset.videos.frame_bytes >= LARGE_BYTES
+        with contextlib.ExitStack() as stack:
+            mapper: Callable[..., Iterable[Any]] = map
+            if large:
+                pool = ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1), "vtgfast-load")
+                mapper = stack.enter_context(pool).map
+            made = (self._read(plan.crops, mapper) for plan in plans)
+            ready = stack.enter_context(prefetched(made, AHEAD)) if large or self._stream else made
+            for plan in plans:
+                frames, words = next(ready)
+                yield self._assemble(plan, self._upload(frames), self._upload(words))
+
+    def _read(self, crops: Sequence[Crop], mapper: Callable[..., Iterable[Any]]) -> tuple[Padded, Padded]:
+        dataset, lengths = self.dataset, np.array([crop.stop - crop.start for crop in crops], dtype=np.int64)
+        shape = len(crops), self._frame_count(int(lengths.max())), *dataset.videos.frame_shape
+        frames = allocate(shape, dataset.videos.dtype, self._pinned if self._stream else self._reused)
+        targets, rows_of = frames.numpy(), collections.defaultdict(list)
+        for row, crop in enumerate(crops):
+            rows_of[dataset.frames_key(crop)].append(row)
+
+        def copy(rows: list[int]) -> None:
+            array = dataset.frames(crops[rows[0]])
+            for row in rows:
+                targets[row, : len(array)], targets[row, len(array) :] = array, 0
+
+        list(mapper(copy, rows_of.values()))
+        sentences = [dataset.sentences[crop.query] for crop in crops]
+        words = pad_rows(
+            sentences,
+            self._word_count(max(map(len, sentences))),
+            self._pinned if self._stream else torch.empty,
+        )
+        return Padded(frames, lengths), words
+
+    def _pinned(self, count: int, dtype: torch.dtype) -> Tensor:
+        """PyTorch reuses it, once the copy from it has ended."""
+        with torch.cuda.device(self.device):  # a new thread would start CUDA on the first GPU
+            return torch.empty(count, dtype=dtype, pin_memory=True)
+
+    def _reused(self, count: int, dtype: torch.dtype) -> Tensor:
+        """Fresh memory costs a page fault for every 4 KiB, which takes longer than the copy into it."""
+        if (size := count * dtype.itemsize) < LARGE_BYTES:
+            return torch.empty(count, dtype=dtype)
+        buffer = self._spare.popleft() if self._spare else None
+        if buffer is None or len(buffer) < size:
+            buffer = torch.empty(size, dtype=torch.uint8).numpy()
+        # It comes back only when no tensor is left that shows it, so a model may keep a batch.
+        weakref.finalize(part := buffer[:size], self._spare.append, buffer)
+        return torch.from_numpy(part).view(dtype)
+
+    def _upload(self, padded: Padded) -> Padded:
+        if self._stream is None:
+            return padded
+        with torch.cuda.stream(self._stream):
+            values = padded.values.to(self.device, non_blocking=True)
+        (main := torch.cuda.current_stream(self.device)).wait_stream(self._stream)
+        values.record_stream(main)
+        return Padded(values, padded.lengths)
+
+    def _assemble(self, plan: BatchPlan, frames: Padded, words: Padded) -> Batch:
+        fields = dict(plan.fields)
+        if self._bucketed:
+            for name in fields.keys() & {"saliency", "salient"}:
+                fields[name] = np.pad(
+                    fields[name], ((0, 0), (0, frames.values.shape[1] - fields[name].shape[1]))
+                )
+            if "windows" in fields and self._most_windows > 1:
+                count = fields["windows"].shape[1]
+                repeats = np.arange(_doubled(count, self._most_windows)).clip(max=count - 1)
+                fields["windows"] = fields["windows"].take(repeats, 1)
+        batch = assemble(frames, words, fields, self.device)
+        if not plan.shares_videos:
+            return batch
+        keys = [self.dataset.frames_key(crop) for crop in plan.crops]
+        return dataclasses.replace(batch, repeats=Repeats.among(keys, self.device))
+
+    def _frame_count(self, longest: int) -> int:
+        """If bucketed, 16, 24, 32, 48, 64 and so on, up to the data set's longest crop."""
+        longest = max(longest, self._least_frames)
+        if not self._bucketed:
+            return longest
+        size = _doubled(longest, MAX_INT)
+        return min(
+            size * 3 // 4 if size > _SHORTEST and longest <= size * 3 // 4 else size, self._most_frames
+        )
+
+    def _word_count(self, longest: int) -> int:
+        return _doubled(longest, self.dataset.max_words) if self._bucketed else max(1, longest)
+
+
+def resident_room(device: torch.device) -> int:
+    """The bytes that one data set may take on `device`. A CPU's features stay in their files."""
+    return int(RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else 0
+
+
+def _doubled(size: int, most: int) -> int:
+    """The first of 16, 32, 64 and so on that holds `size`, or `most` if that is less."""
+    return min(max(_SHORTEST, 1 << (size - 1).bit_length()), most)
