@@ -24,6 +24,7 @@ _PARSING = ("parse_args", "parse_intermixed_args")
 # By page, and by a piece of the block's text. They are still compiled.
 PYTHON = {
     ("backends.md", 'use_backend("cuda")'): "needs a GPU",
+    ("ops.md", "CUDAGraph"): "needs a GPU; tests/gpu/test_own_step.py runs it on one",
     ("adding-an-op.md", "swish"): "is part of a new op, which test_adding_an_op.py builds",
 }
 

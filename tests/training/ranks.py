@@ -12,11 +12,13 @@ from unittest import mock
 
 import torch
 
+from tests.support import tape
 from tests.training.small import MODEL, MQ, small_data
 from vtgfast.data import InputError
 from vtgfast.models import SpanModel
 from vtgfast.runs.tensor_files import save_tensors
 from vtgfast.training import loop, train
+from vtgfast.training.trainer import Trainer
 
 # Nothing is drawn, and every loss is a mean over queries. At its usual epsilon, Adam would magnify the
 # rounding in gradients that are truly 0.
@@ -43,6 +45,12 @@ def main(folder, rank):
     os.chdir(folder / str(rank))
     data, found, validate = own_data(folder / f"data{rank}"), {}, loop.validate
 
+    trainers = []
+
+    def replaying(*given):
+        trainers.append(Trainer(*given, capture=tape.capture))
+        return trainers[-1]
+
     def attempt(name, recipe, settings, **given):
         def watched(trainer, dataset):
             weights = {key: value for key, value in trainer.state().items() if key != "steps"}
@@ -57,6 +65,9 @@ def main(folder, rank):
 
     for name, (recipe, settings) in RUNS.items():
         attempt(name, recipe, settings, **data)
+    with mock.patch.object(loop, "Trainer", replaying):
+        attempt("replayed", *RUNS["one left over"], **data)
+    found["replays"] = [trainers[0].replayer.failure, trainers[0].replayer.replays > 2]
     attempt("resumed", RUNS["random"][0], RUNS["random"][1] | {"epochs": 1}, **data)
     attempt("resumed", None, {"epochs": 3}, resume=True, **data)
     attempt("tuned", None, {"epochs": 1}, init="random", **data)

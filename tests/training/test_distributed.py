@@ -106,6 +106,12 @@ def test_two_ranks(data, tmp_path, subtests):
             )
             torch.testing.assert_close(state(runs / name), state(one.run), rtol=1e-4, atol=1e-5)
 
+    with subtests.test("replayed steps, whose gradients are summed outside the graph, give the same run"):
+        assert found["replays"] == [None, True]
+        torch.testing.assert_close(
+            state(runs / "replayed"), state(runs / "one left over"), rtol=1e-4, atol=1e-5
+        )
+
     with subtests.test("mq's means over frames are taken on each rank, as in each accumulated batch"):
         halves, whole = alone("mq", batch_size=18, accumulate=2), alone("mq")
         assert 1e-4 < distance(gradients(runs / "mq"), gradients(whole.run)) < 0.1
@@ -116,7 +122,7 @@ def test_two_ranks(data, tmp_path, subtests):
             )
         assert found["mq"]["history"][0]["codes_in_use"] == whole.history[0]["codes_in_use"]
 
-    for name in (*ranks.RUNS, "resumed", "tuned", "domains"):
+    for name in (*ranks.RUNS, "replayed", "resumed", "tuned", "domains"):
         with subtests.test("the ranks hold the same weights, codebook and moments", name=name):
             states = (load_tensors(tmp_path / f"{name}.{rank}.safetensors")[0] for rank in (0, 1))
             torch.testing.assert_close(*states, rtol=0, atol=0)
