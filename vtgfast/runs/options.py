@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 import numpy as np
 
-from vtgfast.utils.bounds import MAX_FLOAT
+from vtgfast.utils.bounds import MAX_FLOAT, MAX_INT
 from vtgfast.utils.errors import InputError
 from vtgfast.utils.phrases import brief
 
@@ -101,8 +101,9 @@ def decode(value: Any, kind: Any, where: str) -> Any:
     """The `kind` of value that `encode` gave `value` for. Any other is refused."""
     try:
         return msgspec.convert(_swap(value, _NONE, None), kind, str_keys=True, dec_hook=_to_path)
-    except msgspec.ValidationError:
-        raise InputError(f"{where} must be {_describe(kind)}, not {brief(value)}") from None
+    except msgspec.ValidationError as error:
+        wanted = "below 2^63" if str(MAX_INT) in str(error) else _describe(kind)
+        raise InputError(f"{where} must be {wanted}, not {brief(value)}") from None
     except TypeError as error:
         raise InputError(f"{where} has a type that a recipe cannot hold: {error}") from None
 
@@ -127,7 +128,7 @@ def _describe(kind: Any) -> str:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
         bounds = ((word, getattr(arguments[1], name, None)) for name, word in _LIMIT_NAMES.items())
-        said = [f"{word} {bound}" for word, bound in bounds if bound not in (None, MAX_FLOAT)]
+        said = [f"{word} {bound}" for word, bound in bounds if bound not in (None, MAX_INT, MAX_FLOAT)]
         return f"{_describe(arguments[0])}, {' and '.join(said)}".removesuffix(", ")
     if origin is Literal:
         return f"one of {', '.join(map(str, arguments))}"
