@@ -315,13 +315,14 @@ void codebook_assign_backward(const py::tuple& inputs, const py::tuple& saved, c
 cpu::SoftAssign unpack_soft_assign(const py::tuple& inputs, const py::tuple& saved, double temperature,
                                    bool training) {
   if (!(temperature > 0)) throw py::value_error("temperature must be positive");
-  cpu::SoftAssign op{unpack_codebook(inputs, saved, training ? 4 : 0), temperature, nullptr, nullptr,
-                     nullptr};
+  cpu::SoftAssign op{
+      unpack_codebook(inputs, saved, training ? 5 : 0), temperature, nullptr, nullptr, nullptr, nullptr};
   if (!training) return op;
   const Shape lists{op.batch, op.frame_count, cpu::kMostListed};
   op.list_sizes = data<int32_t>("list_sizes", saved[1], {op.batch, op.frame_count}, Dtype::kInt32);
   op.listed_codes = data<int32_t>("listed_codes", saved[2], lists, Dtype::kInt32);
   op.listed_weights = data("listed_weights", saved[3], lists);
+  op.nearness = data_or_null("nearness", saved[4], {op.batch * op.frame_count, op.code_count});
   return op;
 }
 

@@ -129,6 +129,8 @@ struct SoftAssign : Codebook {
   int32_t* list_sizes;    // [B, T]: kUnlisted if they are many, and 0 in padding
   int32_t* listed_codes;  // [B, T, kMostListed]
   float* listed_weights;  // [B, T, kMostListed]
+  // [B T, K], written for unlisted frames alone. If it is null, the backward pass computes it again.
+  float* nearness;
 };
 
 // A pyramid stage's parameters; or their gradients, of which any may be null.

@@ -1,5 +1,6 @@
 // An online softmax over blocks of codes. A frame whose weight lies on a few codes is mixed from those alone,
-// and hands them to the backward pass, which then needs no matrix product for it.
+// and hands them to the backward pass, which then needs no matrix product for it. Any other frame hands on
+// its nearness to every code, if there is room for that, which saves the backward pass one product of five.
 #include <cmath>
 #include <vector>
 
@@ -78,8 +79,9 @@ struct Softmax {
 // a running sum in `out`.
 class Mixture {
  public:
-  void start(float* out) {
-    out_ = out, nearest_ = broadcast(-kInfinity);
+  // `kept` may be null. Otherwise it gets the nearness to every code, if they turn out too many to list.
+  void start(float* out, float* kept) {
+    out_ = out, kept_ = kept, nearest_ = broadcast(-kInfinity);
     best_ = -kInfinity, total_ = 0, count_ = 0;
   }
 
@@ -90,6 +92,7 @@ class Mixture {
     if (count_ != kUnlisted && list(softmax, nearness, block, best)) return best_ = best, false;
     if (count_ != kUnlisted) {
       best_ = best;
+      if (kept_) keep_listed(block.begin);
       mix_listed(softmax);
       count_ = kUnlisted;
     } else if (best != best_) {
@@ -97,6 +100,7 @@ class Mixture {
       scale_row(out_, softmax.width, fading);
       total_ *= fading, best_ = best;
     }
+    if (kept_) std::copy_n(nearness, block.size(), kept_ + block.begin);
     total_ += exponentiate(nearness, block.size(), best, softmax.sharpness);
     return true;
   }
@@ -137,6 +141,12 @@ class Mixture {
     return true;
   }
 
+  // Of the codes before `end`, those out of reach get no weight, as in the output.
+  void keep_listed(int64_t end) {
+    std::fill_n(kept_, end, -kInfinity);
+    for (int32_t i = 0; i < count_; ++i) kept_[codes_[i]] = values_[i];
+  }
+
   void mix_listed(const Softmax& softmax) {
     std::fill(values_ + count_, values_ + round_up(count_, kLanes), -kInfinity);
     total_ = exponentiate(values_, count_, best_, softmax.sharpness);
@@ -144,7 +154,7 @@ class Mixture {
   }
 
   Vec nearest_;  // by lane
-  float* out_;
+  float *out_, *kept_;
   float best_, total_;  // the weights so far are relative to `best_`
   int32_t count_, codes_[kMostListed];
   float values_[kMostListed];  // nearness, until it is mixed; then weights
@@ -201,9 +211,23 @@ void differentiate_listed(const SoftAssign& op, const Softmax& softmax, const st
   });
 }
 
-// Turns a frame's products with the codes into its weights, and the gradient of those into the nearness's.
-void through_softmax(float* weights, float* slopes, const float* half_norms, int64_t count, float sharpness) {
-  add_row(half_norms, round_up(count, kLanes), weights, -1);
+// Some frames' nearness to every code, as kept or anew. Rows are filled up as by `write_nearness`.
+void recall_nearness(const SoftAssign& op, ConstRows frames, int64_t rows, const PackedCodes& codes,
+                     Rows out) {
+  const int64_t count = op.code_count, filled = round_up(count, kLanes);
+  if (!op.nearness) multiply_into(frames, rows, codes.panels().slice({0, filled}), write_into(out));
+  for (int64_t row = 0; row < rows; ++row) {
+    if (op.nearness) {
+      std::copy_n(op.nearness + frames.index[row] * count, count, out[row]);
+      std::fill(out[row] + count, out[row] + filled, -kInfinity);
+    } else {
+      add_row(codes.half_norms(), filled, out[row], -1);
+    }
+  }
+}
+
+// Turns a frame's nearness into its weights, and the gradient of those into the nearness's.
+void through_softmax(float* weights, float* slopes, int64_t count, float sharpness) {
   const float best = largest_of(largest_by_lane(weights, count, broadcast(-kInfinity)));
   const float share = 1 / exponentiate(weights, count, best, sharpness);
   const float mean = dot(weights, slopes, count) * share;
@@ -214,8 +238,9 @@ void through_softmax(float* weights, float* slopes, const float* half_norms, int
   }
 }
 
-// Five products, on a bounded tile of frames at a time. Threads share out its frames for the first three and
-// the codes for the last two, so none needs its own copy of the codes' gradient.
+// Four products, or five if no nearness was kept, on a bounded tile of frames at a time. Threads share out
+// the codes for the last two and its frames for the others, so none needs its own copy of the codes'
+// gradient.
 void differentiate_unlisted(const SoftAssign& op, const Softmax& softmax, const std::vector<int64_t>& frames,
                             const float* upstream, float* grad_z, float* grad_codes, int threads) {
   constexpr int64_t kMostTileFloats = int64_t{1} << 22;
@@ -237,11 +262,11 @@ void differentiate_unlisted(const SoftAssign& op, const Softmax& softmax, const 
     const Chunks chunks(rows, 3 * code_count * width, threads);
     parallel_for(chunks.threads, chunks.count, [&](int64_t task) {
       const Range own = chunks[task];
-      multiply_into(z.from(own.begin), own.size(), whole_vectors, write_into(weights.from(own.begin)));
+      recall_nearness(op, z.from(own.begin), own.size(), packed, weights.from(own.begin));
       multiply_into(grad.from(own.begin), own.size(), whole_vectors, write_into(slopes.from(own.begin)));
       const Rows out{grad_z, width, z.index};
       for (int64_t row = own.begin; row < own.end; ++row) {
-        through_softmax(weights[row], slopes[row], packed.half_norms(), code_count, softmax.sharpness);
+        through_softmax(weights[row], slopes[row], code_count, softmax.sharpness);
       }
       if (grad_z) mixer.multiply_into(slopes.from(own.begin), own.size(), write_into(out.from(own.begin)));
     });
@@ -273,6 +298,7 @@ void soft_assign_forward(const SoftAssign& op, float* output, int threads) {
   const Softmax softmax(op, codes);
   const PackedCodes packed(op, codes, threads);
   const DeepPanels mixer = pack_for_mixing(op, codes, threads);
+  if (op.nearness) prefer_huge_pages(op.nearness, op.batch * op.frame_count * op.code_count);
   if (op.list_sizes) std::fill_n(op.list_sizes, op.batch * op.frame_count, 0);
 
   const Chunks chunks(real.count(), 2 * op.code_count * width, threads);
@@ -282,7 +308,10 @@ void soft_assign_forward(const SoftAssign& op, float* output, int threads) {
     const Scratch memory(own.size() * (kBlockCodes + kLineFloats));
     const Rows tile{memory.data(), kBlockCodes + kLineFloats};
     Mixture mixtures[Chunks::kMostRows];
-    for (int64_t row = 0; row < own.size(); ++row) mixtures[row].start(output + frames.index[row] * width);
+    for (int64_t row = 0; row < own.size(); ++row) {
+      const int64_t at = frames.index[row];
+      mixtures[row].start(output + at * width, op.nearness ? op.nearness + at * op.code_count : nullptr);
+    }
 
     for (int64_t first = 0; first < op.code_count; first += kBlockCodes) {
       const Range block = block_at(first, op.code_count);

@@ -28,7 +28,7 @@ CODEBOOK = zeros((B, T, D), (K, Q), (D, Q), D)
 CODEBOOK_INPUTS = [*CODEBOOK, SEARCH[2]]
 CODES, LOSSES = zeros((K, D)), zeros((), ())
 INDICES, COUNTS = zeros((B, T), K, dtype=torch.int64)
-SOFT_SAVED = CODES + zeros((B, T), (B, T, 64), dtype=torch.int32) + zeros((B, T, 64))
+SOFT_SAVED = CODES + zeros((B, T), (B, T, 64), dtype=torch.int32) + zeros((B, T, 64), (B * T, K))
 PYRAMID = [*LSTM_INPUTS[:2], *zeros((D, D, 2), D, D, D)]
 PYRAMID_RESULTS = zeros((B, T + T // 2, D)) + zeros((B, T + T // 2), dtype=torch.bool)
 PYRAMID_SAVED = zeros((B, T // 2, D), (B, T // 2))

@@ -6,11 +6,19 @@ import torch
 import vtgfast
 from tests.support.ops.conv_pyramid import OP as PYRAMID
 from tests.support.ops.conv_pyramid import levels_of
+from tests.support.running import poisoned_buffers
+from vtgfast.ops.cpu import soft_assign
+
+
+@pytest.fixture(params=["kept", "recomputed"])
+def nearness(request, monkeypatch):
+    if request.param == "recomputed":
+        monkeypatch.setattr("vtgfast.ops.soft_assign.MOST_KEPT_BYTES", 0)
 
 
 def both_passes(function, inputs, backend, dtype):
     leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
-    with vtgfast.use_backend(backend):
+    with vtgfast.use_backend(backend), poisoned_buffers():
         outputs = function(*leaves)
     generator = torch.Generator().manual_seed(1)
     upstream = [torch.randn(x.shape, generator=generator).to(dtype) for x in outputs]
@@ -43,7 +51,7 @@ def test_popular_and_rare_codes(isa, set_threads):
 
 
 @pytest.mark.parametrize("cluster", [0, 300, 500], ids=["first_block", "second_block", "two_blocks"])
-def test_soft_frames_with_few_codes_and_with_many(isa, set_threads, cluster):
+def test_soft_frames_with_few_codes_and_with_many(isa, set_threads, nearness, cluster):
     """Frames near a cluster of codes stop listing them once they meet it; the others never do."""
     torch.manual_seed(0)
     codebook, z = torch.randn(600, 37), torch.randn(3, 150, 37)
@@ -59,6 +67,29 @@ def test_soft_frames_with_few_codes_and_with_many(isa, set_threads, cluster):
     check_on_threads(
         set_threads, lambda *xs: [vtgfast.soft_assign(*xs, temperature=0.6, mask=mask)], inputs[:2], 5e-5
     )
+
+
+def test_soft_backward_reads_the_kept_nearness(isa):
+    """The frames' gradient then needs no product with the frames, so it is the same without them."""
+    torch.manual_seed(0)
+    z, codebook, upstream = torch.randn(2, 9, 20), torch.randn(300, 20), torch.randn(2, 9, 20)
+    rest, needs = [codebook, None, None, None], [True, False, False, False, False]
+    _, saved = torch.ops.vtgfast.soft_assign_forward("cpu", [z, *rest], True, 9.0)
+    assert (saved[1] < 0).all()
+    expected, found = (
+        torch.ops.vtgfast.soft_assign_backward("cpu", [x, *rest], saved, [upstream], needs, 9.0)[0]
+        for x in (z, z * torch.nan)
+    )
+    assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize(
+    ("frames", "training", "mib"), [(2048, True, range(64, 68)), (2049, True, range(4)), (2048, False, [0])]
+)
+def test_soft_assign_keeps_up_to_64_mib_in_training(frames, training, mib):
+    inputs = [torch.empty(2, frames, 8, device="meta"), torch.empty(4096, 8, device="meta")]
+    _, saved = soft_assign.allocate(inputs, training, 1.0)
+    assert sum(x.nbytes for x in saved) // 2**20 in mib
 
 
 def test_a_saturated_softmax_keeps_its_tiny_gradient(isa):

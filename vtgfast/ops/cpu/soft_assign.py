@@ -5,6 +5,7 @@ from torch import Tensor
 
 from vtgfast.ops.cpu.dlpack import call, deliver, gradient_buffers, narrowed, staging
 from vtgfast.ops.fused import Tensors
+from vtgfast.ops.soft_assign import allocate_kept, kept_rows
 
 _MOST_LISTED = 64  # kMostListed in csrc/cpu/kernels.h
 
@@ -16,17 +17,23 @@ def allocate(inputs: Any, training: bool, temperature: float) -> tuple[list[Tens
         return outputs, []
     batch, frames, width = z.shape
     # The codes; then by frame, how many hold its weight, which they are, and their weights.
+    # Where they are too many to list, the frame's nearness to every code.
     return outputs, [
         z.new_empty((count, width), dtype=torch.float32),
         z.new_empty((batch, frames), dtype=torch.int32),
         z.new_empty((batch, frames, _MOST_LISTED), dtype=torch.int32),
         z.new_empty((batch, frames, _MOST_LISTED), dtype=torch.float32),
+        allocate_kept(z, count),
     ]
+
+
+def _unpacked(inputs: Any, saved: list[Tensor]) -> Tensors:
+    return *saved[:-1], kept_rows(saved[-1], inputs[0], inputs[1].shape[0])
 
 
 def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor], temperature: float) -> None:
     staged = staging(outputs)
-    call("soft_assign_forward", (inputs, staged, saved), temperature)
+    call("soft_assign_forward", (inputs, staged, saved and _unpacked(inputs, saved)), temperature)
     deliver(staged, outputs)
 
 
@@ -34,5 +41,5 @@ def backward(
     inputs: Any, saved: list[Tensor], grads: Tensors, needs: list[bool], temperature: float
 ) -> Tensors:
     found = gradient_buffers(inputs[:4], needs[:4])
-    call("soft_assign_backward", (inputs, saved, grads, found), temperature)
+    call("soft_assign_backward", (inputs, _unpacked(inputs, saved), grads, found), temperature)
     return [*narrowed(found, inputs[0].dtype), None]
