@@ -14,9 +14,11 @@ import torch
 
 from vtgfast.ops import backends, native
 from vtgfast.ops.cuda import codebook_assign, conv_pyramid, soft_assign
+from vtgfast.ops.soft_assign import MOST_KEPT_BYTES
 
 HALF, BFLOAT = {"dtype": torch.float16}, {"dtype": torch.bfloat16}
 SMALL = {"B": 2, "T": 5}
+NOTHING_KEPT = {"room": 0}  # the path of inputs whose products take more than 64 MiB
 
 # The first list of each op runs under both sanitizers, and has every barrier in use. The second adds edge
 # cases under the address sanitizer.
@@ -70,6 +72,8 @@ RECIPES = {
         [{"B": 3, "T": 5, "K": 1032, "D": 32, "C": 8, **HALF}, SMALL],
         [
             {"B": 3, "T": 50, "K": 16, "D": 8},
+            {"B": 3, "T": 50, "K": 16, "D": 8, **NOTHING_KEPT},
+            {**SMALL, "scale": 1e3, "softness": None, **HALF, **NOTHING_KEPT},
             {**SMALL, "K": 301, "D": 35, "weight": False, "bias": False, "mask": None, **BFLOAT},
             {**SMALL, "K": 40, "layout": "misaligned"},
             {**SMALL, "scale": 1e3, **HALF},
@@ -131,7 +135,9 @@ def check(path, name, level):
     ):
         for recipe in recipes(name, level):
             loaded.reset_mock()
-            op.check(op.public, op.case(**recipe), "cpu")
+            rest = dict(recipe)
+            with mock.patch("vtgfast.ops.soft_assign.MOST_KEPT_BYTES", rest.pop("room", MOST_KEPT_BYTES)):
+                op.check(op.public, op.case(**rest), "cpu")
             assert loaded.called, f"{recipe} did not reach the kernels"
 
 

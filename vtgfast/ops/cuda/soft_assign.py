@@ -7,6 +7,7 @@ from vtgfast.ops.cuda.codes import flatten, prepare, project_back, tiles
 from vtgfast.ops.cuda.launch import launcher
 from vtgfast.ops.cuda.wide import floats, wide_product
 from vtgfast.ops.fused import Tensors
+from vtgfast.ops.soft_assign import allocate_kept, kept_rows
 
 # Larger than any L2 cache: the products that sum over the codes need many rows to fill the GPU.
 TILE_ELEMENTS = 2**24
@@ -15,7 +16,8 @@ _LARGEST_FLOAT = torch.finfo(torch.float32).max
 
 
 def allocate(inputs: Any, training: bool, temperature: float) -> tuple[list[Tensor], list[Tensor]]:
-    return [inputs[0].new_empty(inputs[0].shape)], _workspace(inputs) if training else []
+    z, count = inputs[0], inputs[1].shape[0]
+    return [z.new_empty(z.shape)], [*_workspace(inputs), allocate_kept(z, count)] if training else []
 
 
 def _workspace(inputs: Any) -> list[Tensor]:
@@ -24,22 +26,33 @@ def _workspace(inputs: Any) -> list[Tensor]:
 
 
 def forward(inputs: Any, outputs: list[Tensor], saved: list[Tensor], temperature: float) -> None:
-    codes, norms = saved or _workspace(inputs)
+    codes, norms = saved[:2] or _workspace(inputs)
     count, width = codes.shape
+    kept = kept_rows(saved[2], inputs[0], count) if saved else None
     sharpness = min(1 / temperature, _LARGEST_FLOAT)
     launch = launcher(codes)
     rows, mask = prepare(launch, "soft_assign", inputs, codes, norms)
-    for tile, real, out in tiles(TILE_ELEMENTS, count, rows, mask, outputs[0].view(-1, width)):
-        products = wide_product(tile, codes.t())
+    for tile, real, known, out in tiles(TILE_ELEMENTS, count, rows, mask, kept, outputs[0].view(-1, width)):
+        products = wide_product(tile, codes.t(), out=known)
         weights = codes.new_empty(products.shape)
         launch("soft_assign_forward", tile.shape[0], count, width, real, products, norms, weights, sharpness)
         torch.mm(weights, codes, out=out)
         del products, weights  # so that two tiles never exist at once
 
 
+def _products(both: Tensor, codes: Tensor, known: Tensor | None) -> Tensor:
+    """[2, R, K]: the frames' products with the codes, which may be `known`, then the upstream gradients'."""
+    if known is None:
+        return wide_product(both, codes.t().expand(2, -1, -1))
+    products = floats(known, 2, *known.shape)
+    products[0].copy_(known)
+    wide_product(both[1], codes.t(), out=products[1])
+    return products
+
+
 def backward(inputs: Any, saved: list[Tensor], grads: Any, needs: list[bool], temperature: float) -> Tensors:
     z, _, _, bias, mask = inputs
-    codes, norms = saved
+    codes, norms, kept = saved
     count, width = codes.shape
     rows, mask = flatten(z, mask)
     shape = rows.shape[0], count, width, mask
@@ -49,17 +62,21 @@ def backward(inputs: Any, saved: list[Tensor], grads: Any, needs: list[bool], te
     early = min(1.0, sharpness**0.5)
     late = min(2 * sharpness / early, _LARGEST_FLOAT)
 
-    # Frames and upstream gradients go through both products together, as a batch of two.
+    # Frames and upstream gradients go through their products together, as a batch of two.
     launch = launcher(z)
     stacked = z.new_empty((2, rows.shape[0], width + _EXTRA_COLUMNS))
     launch("soft_assign_stack", *shape, rows, grads[0].view(rows.shape), stacked)
     d_z = torch.empty_like(z) if needs[0] else None
-    by_row = stacked.transpose(0, 1), mask, None if d_z is None else d_z.view(rows.shape)
-    by_channel = codes.t().expand(2, width, count)
+    by_row = (
+        stacked.transpose(0, 1),
+        mask,
+        kept_rows(kept, z, count),
+        None if d_z is None else d_z.view(rows.shape),
+    )
     sums = None
-    for tile, real, d_rows in tiles(TILE_ELEMENTS, count, *by_row):
+    for tile, real, known, d_rows in tiles(TILE_ELEMENTS, count, *by_row):
         both = tile.transpose(0, 1)
-        products = wide_product(both[..., :width], by_channel)
+        products = _products(both[..., :width], codes, known)
         weights = z.new_empty(products.shape)
         tile_shape = tile.shape[0], count, width, real
         launch("soft_assign_backward", *tile_shape, products, norms, weights, sharpness, early)
