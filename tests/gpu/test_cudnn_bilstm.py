@@ -1,13 +1,16 @@
 """The padded form against one torch.nn.LSTM call a row. On the CPU this checks its logic, not cuDNN."""
 
 import copy
+import itertools
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn import functional as F
 
 import vtgfast
+from tests.support.processes import assert_passes_alone
 from vtgfast.ops.cudnn.bilstm import bilstm
 
 LENGTHS = [4, 0, 7, 1, 7, 3, 6, 2]
@@ -60,15 +63,63 @@ class Problem:
 def test_matches_each_row_alone(device, dtype, tolerance, width, hidden):
     """In eval mode, with NaN in the padding and its gradient. TF32 would miss the float32 tolerance."""
     problem = Problem(device, dtype, width, hidden)
-    precision = torch.backends.cudnn.rnn.fp32_precision
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*contiguous chunk")
         with torch.autocast(device, torch.bfloat16):
             outputs = problem.forward(problem.lengths)
         found = problem.with_gradients(outputs)
     assert all(y.dtype == dtype for y in outputs)
-    assert torch.backends.cudnn.rnn.fp32_precision == precision
     problem.check(found, tolerance)
+
+
+def _tf32_readings():
+    backends, cudnn = torch.backends, torch.backends.cudnn
+    try:
+        legacy = cudnn.allow_tf32
+    except RuntimeError:  # PyTorch refuses once the old and the new settings disagree
+        legacy = "raises"
+    owners = backends, cudnn, cudnn.rnn, cudnn.conv, backends.cuda.matmul, backends.mkldnn
+    return legacy, *(owner.fp32_precision for owner in owners)
+
+
+def _tf32_readings_under_later_settings():
+    """A setting reads as its parent unless it has a value of its own, so only changing the parents tells."""
+    found = [_tf32_readings()]
+    for owner, value in itertools.product((torch.backends, torch.backends.cudnn), ("ieee", "tf32", "none")):
+        owner.fp32_precision = value
+        found.append(_tf32_readings())
+    return found
+
+
+def check_tf32_settings_survive():
+    cudnn, values = torch.backends.cudnn, ("none", "ieee", "tf32")
+    problem, lstm, during = Problem("cpu", layers=1), torch.lstm, []
+
+    def watched_lstm(*arguments):
+        during.append(cudnn.rnn.fp32_precision)
+        results = lstm(*arguments)
+        results[2].grad_fn.register_hook(lambda *_: during.append(cudnn.rnn.fp32_precision))
+        return results
+
+    # PyTorch's initial state comes first, since nothing brings it back.
+    changes = [(cudnn, "enabled", True)]
+    changes += [(cudnn.rnn, "fp32_precision", value) for value in values]
+    changes += [(cudnn, "allow_tf32", allowed) for allowed in (True, False)]
+    for change, *parents in itertools.product(changes, values, values):
+        setattr(*change)
+        torch.backends.fp32_precision, cudnn.fp32_precision = parents
+        expected = _tf32_readings_under_later_settings()
+        torch.backends.fp32_precision, cudnn.fp32_precision = parents
+        during.clear()
+        with mock.patch.object(torch, "lstm", watched_lstm):
+            problem.with_gradients(problem.forward(problem.lengths))
+        assert len(during) == 2, "forward and backward"
+        assert "tf32" not in during, (change, parents)
+        assert _tf32_readings_under_later_settings() == expected, (change, parents)
+
+
+def test_tf32_is_off_for_the_call_and_the_users_settings_survive():
+    assert_passes_alone(__name__, "check_tf32_settings_survive")
 
 
 @devices

@@ -16,7 +16,7 @@ from tests.support.integration import KernelCalls
 from tests.support.ops import ALL
 from tests.support.running import arguments, gradients, upstream_gradients
 from vtgfast.ops import ranges
-from vtgfast.ops.cudnn import padded_lstm
+from vtgfast.ops.cudnn import precision
 
 _THREADS = 4
 
@@ -107,7 +107,7 @@ def test_a_backward_pass_in_another_thread_keeps_the_back_end(backend, expected)
     ("block", "setting", "value"),
     [
         (vtgfast.use_ranges, lambda: ranges.on, True),
-        (padded_lstm._without_tf32, lambda: torch.backends.cudnn.rnn.fp32_precision, "ieee"),
+        (precision.without_tf32, lambda: torch.backends.cudnn.rnn.fp32_precision, "ieee"),
     ],
     ids=["use_ranges", "TF32"],
 )

@@ -22,11 +22,16 @@ class Override:
         self._original: Any = None
         self._open: dict[object, Any] = {}
 
+    def find_owner(self) -> object:
+        """Whose attribute to change. Asked whenever a block opens and no other is open."""
+        return self._owner
+
     @contextlib.contextmanager
     def __call__(self, value: Any) -> Iterator[None]:
         block = object()
         with _lock:
             if not self._open:
+                self._owner = self.find_owner()
                 self._original = getattr(self._owner, self._name)
             setattr(self._owner, self._name, value)
             self._open[block] = value

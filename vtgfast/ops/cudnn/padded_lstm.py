@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 
-from vtgfast.ops.overrides import Override
-
-_precision = Override(torch.backends.cudnn.rnn, "fp32_precision")
+from vtgfast.ops.cudnn.precision import without_tf32
 
 
 def padded_lstm(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -39,18 +37,14 @@ def _run(x: Tensor, flat: Tensor, hidden: int) -> tuple[Tensor, Tensor]:
 
     # Called as packed: for a narrow padded LSTM, cuDNN takes a kernel whose float32 error is 1e-5.
     rows = torch.full((frames,), batch, device="cpu")
-    with _without_tf32():
+    with without_tf32():
         output, _, c_n = torch.lstm(x.flatten(0, 1), rows, state, weights, True, 1, 0.0, train, False)
     if c_n.grad_fn is not None:
         # The backward pass reads the switch again when it runs.
         stack = contextlib.ExitStack()
-        c_n.grad_fn.register_prehook(lambda _: stack.enter_context(_without_tf32()))
+        c_n.grad_fn.register_prehook(lambda _: stack.enter_context(without_tf32()))
         c_n.grad_fn.register_hook(lambda *_: stack.close())
     return output.unflatten(0, (frames, batch)), c_n
-
-
-def _without_tf32() -> contextlib.AbstractContextManager[None]:
-    return _precision("ieee")
 
 
 # A compiler would unroll torch.lstm step by step, and cannot size cuDNN's saved state. So it sees these two
