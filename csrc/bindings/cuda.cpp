@@ -162,7 +162,8 @@ void bind_soft_assign_forward(CudaCall& call) {
 void bind_soft_assign_backward(CudaCall& call) {
   cuda::SoftWeights a;
   const auto [R, K, D, mask] = a.shape = read_code_shape(call);
-  a.products = call.tensor<float>("products", {2, R, K});
+  a.products = call.tensor<float>("products", {R, K});
+  a.d_weights = call.tensor<float>("d_weights", {R, K});
   a.norms = call.tensor<float>("norms", {K});
   a.weights = call.tensor("weights", {2, R, K});
   a.inverse_temperature = call.number<float>("inverse_temperature");

@@ -143,9 +143,10 @@ void soft_assign_stack(const Launch&, const SoftStack&);
 
 struct SoftWeights {
   CodeShape shape;
-  const float* products;  // forward [R, K]: z codes; backward [2, R, K]: z codes, then grad codes
-  const float* norms;     // [K]
-  void* weights;          // forward [R, K]: the softmax; backward [2, R, K]: d_logits, then the softmax
+  const float* products;   // [R, K]: z codes
+  const float* d_weights;  // backward [R, K]: grad codes
+  const float* norms;      // [K]
+  void* weights;           // forward [R, K]: the softmax; backward [2, R, K]: d_logits, then the softmax
   float inverse_temperature;
   float d_logit_scale;
 };

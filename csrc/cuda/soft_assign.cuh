@@ -111,7 +111,7 @@ __global__ void __launch_bounds__(kThreads, 2) soft_assign_backward_kernel(const
       clear_row<T, V>(a, s.rows + row);
       continue;
     }
-    const float* d_weights = a.products + (s.rows + row) * s.codes;
+    const float* d_weights = a.d_weights + row * s.codes;
     Floats<V> held[kRowChunks];
 #pragma unroll
     for (int c = 0; c < kRowChunks; ++c) held[c] = load<float, V>(d_weights, Exponentials<V>::clamped(s, c));

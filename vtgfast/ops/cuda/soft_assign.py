@@ -40,14 +40,11 @@ def forward(inputs: Any, outputs: list[Tensor], saved: list[Tensor], temperature
         del products, weights  # so that two tiles never exist at once
 
 
-def _products(both: Tensor, codes: Tensor, known: Tensor | None) -> Tensor:
-    """[2, R, K]: the frames' products with the codes, which may be `known`, then the upstream gradients'."""
+def _products(both: Tensor, codes: Tensor, known: Tensor | None) -> tuple[Tensor, ...]:
+    """Each [R, K]: the frames' products with the codes, which may be `known`, and the upstream gradients'."""
     if known is None:
-        return wide_product(both, codes.t().expand(2, -1, -1))
-    products = floats(known, 2, *known.shape)
-    products[0].copy_(known)
-    wide_product(both[1], codes.t(), out=products[1])
-    return products
+        return wide_product(both, codes.t().expand(2, -1, -1)).unbind()
+    return known, wide_product(both[1], codes.t())
 
 
 def backward(inputs: Any, saved: list[Tensor], grads: Any, needs: list[bool], temperature: float) -> Tensors:
@@ -77,9 +74,9 @@ def backward(inputs: Any, saved: list[Tensor], grads: Any, needs: list[bool], te
     for tile, real, known, d_rows in tiles(TILE_ELEMENTS, count, *by_row):
         both = tile.transpose(0, 1)
         products = _products(both[..., :width], codes, known)
-        weights = z.new_empty(products.shape)
+        weights = z.new_empty((2, tile.shape[0], count))
         tile_shape = tile.shape[0], count, width, real
-        launch("soft_assign_backward", *tile_shape, products, norms, weights, sharpness, early)
+        launch("soft_assign_backward", *tile_shape, *products, norms, weights, sharpness, early)
         if d_rows is not None:
             d_rows.addmm_(weights[0], codes, beta=0, alpha=late)
         if any(needs[1:4]):
