@@ -37,7 +37,6 @@ def test_soft_assign(contest, shape, spread, backward):
         rivals["ONNX Runtime"] = libraries.onnx_runtime(
             lambda z: plain.soft_assign(plain.by_softmax, z, *constants, **options), leaves[0]
         )
-    # The kernel also computes the distances again in a spread backward pass, which is not counted.
     products = (6 if backward else 2) if spread else 1
     operations = 2 * K * D * (products * frames + (3 if backward else 1) * D)
     heat = f"temperature {temperature:.0f}"

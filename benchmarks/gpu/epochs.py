@@ -25,7 +25,7 @@ from vtgfast.data.dataset import Dataset
 from vtgfast.data.loader import Loader
 from vtgfast.models.interface import Model
 from vtgfast.runs.recipe import Recipe, load_recipe
-from vtgfast.training.batches import epoch_steps, load_steps, steps_per_epoch
+from vtgfast.training.batches import epoch_steps, load_steps, resident_room, steps_per_epoch
 from vtgfast.training.datasets import load_data, synthetic_sources
 from vtgfast.training.initialization import new_trainer
 from vtgfast.training.loop import train_steps
@@ -70,7 +70,9 @@ def _contender(
 
         model.losses = with_lengths_on_the_device  # type: ignore[method-assign]
     bucketed = trainer.wants_few_shapes or name == "PyTorch, compiled"
-    return trainer, Loader(data, device, resident=name != "streamed", bucketed=bucketed)
+    return trainer, Loader(
+        data, device, room=0 if name == "streamed" else resident_room(recipe, device), bucketed=bucketed
+    )
 
 
 def _require_same_losses(recipe: Recipe, model: Model, data: Dataset, device: torch.device) -> None:
@@ -109,8 +111,6 @@ def _prepare(
                 raise TimeoutError("not started within the time limit")
             trainer, loader = _contender(contender, recipe, model, data.train, device)
             record["first loss"][contender] = _epoch(trainer, loader)[1]
-            if trainer.replayer and trainer.replayer.failure:
-                raise RuntimeError(trainer.replayer.failure)
             ready[contender] = trainer, loader
         except Exception as error:
             traceback.print_exc()
@@ -142,6 +142,10 @@ def _contest(
             rounds = [
                 {one: _epoch(*ready[one])[0] for one in ready} for _ in range(0 if rehearse else ROUNDS)
             ]
+    for one, (trainer, _) in list(ready.items()):
+        if trainer.replayer and trainer.replayer.failure:
+            record["failures"][one] = trainer.replayer.failure
+            del ready[one]
     record["ms"] = {
         one: 1e3 * statistics.median(r[one] for r in rounds) / record["steps"] for one in ready if rounds
     }

@@ -71,9 +71,8 @@ def test_each_row_is_its_crop_and_its_words(tmp_path, monkeypatch, shape, way, d
         monkeypatch.setattr(loader, "LARGE_BYTES", 0)
     if "files" in way:
         monkeypatch.setattr(cache, "CACHE_BYTES", 0)
-    monkeypatch.setattr(loader, "resident_room", lambda device: 1 << 20)
     data, arrays = dataset(tmp_path, **shape)
-    plans, made = plans_of(data), Loader(data, torch.device(device), resident=way == "resident")
+    plans, made = plans_of(data), Loader(data, torch.device(device), room=(way == "resident") << 20)
     if way == "resident":
         monkeypatch.setattr(data, "frames", None)
     # All are kept, so memory that was reused too early would show.
@@ -96,12 +95,10 @@ def test_each_row_is_its_crop_and_its_words(tmp_path, monkeypatch, shape, way, d
     assert threads() == []
 
 
-def test_data_that_does_not_fit_is_streamed(tmp_path, monkeypatch):
+def test_data_that_does_not_fit_is_streamed(tmp_path):
     data, _ = dataset(tmp_path)
     needed = 4 * (145 * 6 + sum(1 + 3 * i for i in range(9)) * 4)
-    for room, stays in ((needed, True), (needed - 1, False)):
-        monkeypatch.setattr(loader, "resident_room", lambda device, room=room: room)
-        assert (Loader(data, CPU, resident=True)._resident is not None) == stays
+    assert [Loader(data, CPU, room=room).resident_bytes for room in (needed, needed - 1)] == [needed, 0]
 
 
 def test_memory_is_reused_and_bounded(tmp_path, monkeypatch):

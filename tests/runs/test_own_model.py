@@ -82,6 +82,14 @@ class Everything(Unnamed):
     path: Path = Path("a/b")
     layers: tuple[Layer, ...] = ()
     first: Layer = Layer(5, "x")
+    second: Layer | None = Layer(6, "y")
+    third: Layer | None = None
+    untyped: object = Layer()
+    share: Literal[0.5, 1.0] = 0.5
+    either: tuple[int, ...] | tuple[str, ...] = ()
+    place: str | Path = "a"
+    strides: tuple[int] = (1, 2, 4)
+    epochs: int = 1
 
 
 def small(options):
@@ -153,6 +161,10 @@ FLOATS, TEXT = st.floats(allow_nan=False), st.text(st.characters(codec="utf-8"))
         kind=st.sampled_from([1, 2]),
         mode=st.sampled_from(Mode),
         layers=st.lists(st.builds(Layer, name=st.none() | TEXT)).map(tuple),
+        second=st.none() | st.builds(Layer, width=st.integers(0, 9)),
+        third=st.none() | st.builds(Layer, width=st.integers(0, 9)),
+        share=st.sampled_from([0.5, 1.0]),
+        either=st.sampled_from([(1,), ("a",)]),
         first=st.builds(Layer, width=st.integers(-9, 9)),
     ),
     domain=TEXT,
@@ -166,14 +178,16 @@ def test_any_ordinary_field_reads_back(tmp_path_factory, options, domain):
 
 def test_such_fields_are_set_trained_and_resumed(tmp_path):
     given = ["model.k={none=true}", "model.sizes=[-4]", "model.weights={'b.c'=2}", "model.first.width=7"]
-    settings = dict(map(parse_setting, given)) | {"model.margin": np.float32(2)}
+    settings = dict(map(parse_setting, given)) | {"model.margin": np.float32(2), "model.second.width": 1}
+    settings["model.place"] = type("Text", (str,), {})("b")
     run = train(small(Everything()), out=tmp_path / "run", settings=settings, **small_data(tmp_path)).run
     assert len(train(out=run, resume=True, settings={"epochs": 2}).history) == 2
     found = LoadedRun(run).recipe.model
     assert (found.k, found.sizes, found.weights, found.margin) == (None, [-4], {"b.c": 2}, 2)
-    assert found.first == Layer(7, "x")
-    with pytest.raises(InputError, match=r"not model\.k \(from"):
-        train(out=run, resume=True, settings={"model.k": 1})
+    assert (found.first, found.second, found.place) == (Layer(7, "x"), Layer(1, "y"), "b")
+    for key in ("model.k", "model.epochs"):
+        with pytest.raises(InputError, match=rf"not {key} \(from"):
+            train(out=run, resume=True, settings={key: 2})
 
 
 @dataclasses.dataclass(frozen=True)

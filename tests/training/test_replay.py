@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 import random
 
 import numpy as np
@@ -170,12 +171,41 @@ def test_a_model_that_cannot_be_captured_warns_once_and_trains_eagerly(
     assert trained(recipe, model, batches, True)[0].replayer.replays == 4
 
 
-def test_a_value_that_changes_between_epochs_ends_the_replays(tmp_path):
+@pytest.mark.parametrize(
+    ("change", "name"),
+    [
+        (lambda model: setattr(model.match.dropout, "p", 0.1), "match.dropout.p"),
+        (lambda model: model.norm.weight.requires_grad_(False), "norm._parameters"),
+        (
+            lambda model: setattr(model, "options", dataclasses.replace(model.options, smoothing=0.2)),
+            "options",
+        ),
+        (lambda model: model.shares.update(a=(1.0,)), "shares"),
+    ],
+)
+def test_a_change_between_epochs_ends_the_replays(tmp_path, change, name):
     recipe, model, batches = prepared(tmp_path, "span", "cpu", 8)
+    model.shares = {"a": (0.0,)}
     trainer = trained(recipe, model, batches[:7], True)[0]
-    trainer.model.match.dropout.p = 0.1
+    change(trainer.model)
     trainer.step(iter(batches[7:]))
-    assert (trainer.replayer.failure, trainer.replayer.replays) == ("the model changed match.dropout.p", 5)
+    assert (trainer.replayer.failure, trainer.replayer.replays) == (f"the model changed {name}", 5)
+
+
+@pytest.mark.parametrize("clip_norm", [0.0, 1.0])
+def test_a_capture_that_fails_in_the_optimiser_leaves_the_scaler_whole(tmp_path, monkeypatch, clip_norm):
+    recipe, model, batches = prepared(tmp_path, "span", "cpu", 4, precision="fp16", clip_norm=clip_norm)
+    eager, calls, step = trained(recipe, model, batches, False), itertools.count(), torch.optim.AdamW.step
+
+    def failing(optimizer):
+        if next(calls) == 1:
+            raise torch.OutOfMemoryError("planted")
+        return step(optimizer)
+
+    monkeypatch.setattr(torch.optim.AdamW, "step", failing)
+    fallen = trained(recipe, model, batches, True)
+    assert fallen[0].replayer.failure == "OutOfMemoryError: planted"
+    assert_same_training(model, fallen, eager)
 
 
 def test_an_error_of_the_models_own_is_raised_as_it_is(tmp_path, monkeypatch, caplog):
@@ -226,15 +256,20 @@ def test_the_compile_key_trains_to_the_eager_losses(tmp_path, without_interprete
 
 
 @pytest.mark.gpu
-def test_a_gpu_run_replays_by_default_and_resumes_without(tmp_path, caplog):
+def test_a_gpu_run_replays_by_default_and_resumes_without(tmp_path, monkeypatch, caplog):
+    replays, replay_graph = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay_graph(graph)))
     data, settings = small_data(tmp_path, videos=100), small("span") | {"epochs": 2, "learning_rate": 0.01}
     train("span", out=tmp_path / "run", settings=settings, **data)
     history = train(out=tmp_path / "run", resume=True, settings={"epochs": 4}).history
     assert history[3]["loss"] < history[1]["loss"] < history[0]["loss"]
+    assert len(replays) > 20
+    replays.clear()
     assert (
         len(train(out=tmp_path / "run", resume=True, settings={"epochs": 5, "cuda_graphs": False}).history)
         == 5
     )
+    assert not replays
     assert "CUDA graphs" not in caplog.text
 
 

@@ -24,7 +24,6 @@ from vtgfast.data.resident import ResidentData
 from vtgfast.utils.bounds import MAX_INT
 from vtgfast.utils.prefetch import prefetched
 
-RESIDENT_SHARE = 1 / 3  # of the GPU's free memory
 AHEAD = 2  # batches that are being made, and batches that the GPU may lag behind the host
 LARGE_BYTES = 8 << 20  # of a batch's frames, from which threads and reused memory pay
 _MOST_THREADS = 8
@@ -34,20 +33,21 @@ _SHORTEST = 16  # of the padded lengths
 class Loader:
     """Batches of `dataset` on `device`.
 
-    With `resident`, the data is read many times, and so moves to a GPU that has room for it. With `bucketed`,
-    lengths are padded to one of a few sizes, for a step that is captured or compiled once for each shape.
+    Data that takes at most `room` bytes is copied to the device once. With `bucketed`, lengths are padded to
+    one of a few sizes, for a step that is captured or compiled once for each shape.
     """
 
     def __init__(
-        self, dataset: Dataset, device: torch.device, *, resident: bool = False, bucketed: bool = False
+        self, dataset: Dataset, device: torch.device, *, room: int = 0, bucketed: bool = False
     ) -> None:
         self.dataset, self.device, self._bucketed = dataset, device, bucketed
         options = dataset.videos.options
         self._least_frames = options.max_frames if options.pad else 1
         self._most_frames = max(self._least_frames, min(options.max_frames, int(dataset.lengths.max())))
         self._most_windows = max(len(query.windows) for query in dataset.queries)
-        room = resident_room(device) if resident else 0
-        self._resident = ResidentData(dataset, device) if room and ResidentData.fits(dataset, room) else None
+        needed = ResidentData.bytes_for(dataset) if room else 1
+        self.resident_bytes = needed if needed <= room else 0
+        self._resident = ResidentData(dataset, device) if self.resident_bytes else None
         self._spare: collections.deque[np.ndarray] = collections.deque()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -160,11 +160,6 @@ class Loader:
 
     def _word_count(self, longest: int) -> int:
         return _doubled(longest, self.dataset.max_words) if self._bucketed else max(1, longest)
-
-
-def resident_room(device: torch.device) -> int:
-    """The bytes that one data set may take on `device`. A CPU's features stay in their files."""
-    return int(RESIDENT_SHARE * torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else 0
 
 
 def _doubled(size: int, most: int) -> int:

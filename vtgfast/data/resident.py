@@ -27,12 +27,10 @@ class ResidentData:
             self._words.write(index, 0, dataset.sentences[index])
 
     @staticmethod
-    def fits(dataset: Dataset, room: int) -> bool:
-        """Whether it would take at most `room` bytes."""
-        room -= int(dataset.lengths[_distinct_videos(dataset)[0]].sum()) * dataset.videos.frame_bytes
-        return (
-            room > 0
-            and 4 * int(_word_counts(dataset).sum()) * math.prod(dataset.sentences[0].shape[1:]) <= room
+    def bytes_for(dataset: Dataset) -> int:
+        frames, words = dataset.lengths[_distinct_videos(dataset)[0]].sum(), _word_counts(dataset).sum()
+        return int(frames) * dataset.videos.frame_bytes + int(words) * 4 * math.prod(
+            dataset.sentences[0].shape[1:]
         )
 
     def gather(

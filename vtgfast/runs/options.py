@@ -1,5 +1,6 @@
 """Nested dataclasses of options as dotted keys, and each key's value as TOML has it."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -29,14 +30,22 @@ _TYPE_NAMES = {
 _LIMIT_NAMES = {"ge": "at least", "gt": "above", "le": "at most", "lt": "below"}
 
 
-def walk(options: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """The dotted key, value and type of every field of a dataclass instance, and of those inside it."""
+def walk(options: Any, prefix: str = "", *, tables: bool = False) -> Iterator[tuple[str, Any, Any]]:
+    """The dotted key, value and type of every field of a dataclass instance, and of those inside it.
+
+    With `tables`, also of each nested dataclass that may be set as a whole, as an optional one may.
+    """
     hints = typing.get_type_hints(type(options), include_extras=True)
-    for field in dataclasses.fields(options):
-        if dataclasses.is_dataclass(hints[field.name]):
-            yield from walk(getattr(options, field.name), f"{prefix}{field.name}.")
-        elif field.init:
-            yield prefix + field.name, getattr(options, field.name), hints[field.name]
+    for field in (field for field in dataclasses.fields(options) if field.init):
+        value, kind = getattr(options, field.name), hints[field.name]
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        nested = dataclasses.is_dataclass(value) and (
+            dataclasses.is_dataclass(kind) or dataclasses.is_dataclass(default)
+        )
+        if nested:
+            yield from walk(value, f"{prefix}{field.name}.", tables=tables)
+        if not nested or (tables and not dataclasses.is_dataclass(kind)):
+            yield prefix + field.name, value, kind
 
 
 def flatten(
@@ -44,7 +53,7 @@ def flatten(
 ) -> Iterator[tuple[str, Any]]:
     """The dotted keys of nested tables, with their values. The value of one of the `leaves` stays whole."""
     for name, value in table.items():
-        if isinstance(value, Mapping) and prefix + name not in leaves:
+        if isinstance(value, Mapping) and value != _NONE and prefix + name not in leaves:
             yield from flatten(value, leaves, f"{prefix}{name}.")
         else:
             yield prefix + name, value
@@ -74,9 +83,9 @@ def replace(options: T, values: Mapping[str, Any], prefix: str = "") -> T:
 
 def require_same_classes(given: Any, defaults: Any, prefix: str = "") -> None:
     """A file records no class, so a nested table of another class than its default's would lose it."""
-    for name, kind in typing.get_type_hints(type(defaults)).items():
-        if dataclasses.is_dataclass(kind):
-            ours, theirs = getattr(given, name), getattr(defaults, name)
+    for name in (field.name for field in dataclasses.fields(defaults)):
+        ours, theirs = getattr(given, name, None), getattr(defaults, name, None)
+        if dataclasses.is_dataclass(ours) and dataclasses.is_dataclass(theirs):
             if not isinstance(theirs, type(ours)):
                 raise InputError(
                     f"recipe: {prefix}{name} is a {type(ours).__name__}, but a run would read it back as its "
@@ -100,12 +109,29 @@ def encode(value: Any, where: str) -> Any:
 def decode(value: Any, kind: Any, where: str) -> Any:
     """The `kind` of value that `encode` gave `value` for. Any other is refused."""
     try:
-        return msgspec.convert(_swap(value, _NONE, None), kind, str_keys=True, dec_hook=_to_path)
+        return _convert(_swap(value, _NONE, None), kind)
     except msgspec.ValidationError as error:
         wanted = "below 2^63" if str(MAX_INT) in str(error) else _describe(kind)
         raise InputError(f"{where} must be {wanted}, not {brief(value)}") from None
     except TypeError as error:
         raise InputError(f"{where} has a type that a recipe cannot hold: {error}") from None
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    """msgspec takes no union of two kinds of list or of text, and no `Literal` of floats."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        for one in arguments[:-1]:
+            with contextlib.suppress(msgspec.ValidationError):
+                return _convert(value, one)
+        return _convert(value, arguments[-1])
+    if origin is Literal and any(isinstance(one, float) for one in arguments):
+        if value not in arguments:
+            raise msgspec.ValidationError
+        return value
+    if origin is tuple and len(arguments) == 1:  # as people write a tuple of any length
+        kind = types.GenericAlias(tuple, (*arguments, ...))
+    return msgspec.convert(value, kind, str_keys=True, dec_hook=_to_path)
 
 
 def _swap(value: Any, old: Any, new: Any) -> Any:
@@ -117,6 +143,8 @@ def _swap(value: Any, old: Any, new: Any) -> Any:
 
 
 def _to_builtin(value: Any) -> Any:
+    if isinstance(value, str):  # of a subclass
+        return str.__str__(value)
     return value.item() if isinstance(value, np.generic) else os.fspath(value)
 
 

@@ -20,7 +20,7 @@ from vtgfast.metrics.protocols import PROTOCOLS
 from vtgfast.models import ModelOptions, SpanOptions
 from vtgfast.models.families import find_family, register_family
 from vtgfast.runs import options
-from vtgfast.utils.bounds import Count, NonNegativeFloat, PositiveFloat, PositiveInt
+from vtgfast.utils.bounds import BelowOne, Count, NonNegativeFloat, PositiveFloat, PositiveInt
 from vtgfast.utils.errors import InputError
 from vtgfast.utils.paths import PathLike
 from vtgfast.utils.phrases import brief, suggest
@@ -83,6 +83,7 @@ class Recipe:
     domains: dict[str, dict[str, Any]] = dataclasses.field(default_factory=dict, hash=False)
     cuda_graphs: bool = True
     compile: bool = False
+    resident_share: BelowOne = 0.3
 
     def without_domains(self) -> "Recipe":
         """The same recipe, for one model on all the queries."""
@@ -189,7 +190,7 @@ def _defaults(entries: Entries) -> Recipe:
 
 def _resolve(entries: Entries) -> Recipe:
     defaults, values = _defaults(entries), {}
-    known = {key: kind for key, _, kind in options.walk(defaults) if key != "domains"}
+    known = {key: kind for key, _, kind in options.walk(defaults, tables=True) if key != "domains"}
     for key, (value, source) in entries.items():
         if key not in known:
             elsewhere = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]

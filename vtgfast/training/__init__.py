@@ -2,12 +2,12 @@
 
 from vtgfast.audit.command import audit
 from vtgfast.reports.findings import Audit
+from vtgfast.runs.environment import info
 from vtgfast.runs.importing import import_checkpoint
 from vtgfast.runs.inference import Answer
 from vtgfast.runs.loaded_run import LoadedRun
 from vtgfast.runs.prediction import predict
 from vtgfast.runs.recipe import Recipe, load_recipe, recipe_names
-from vtgfast.training.environment import info
 from vtgfast.training.loop import train
 from vtgfast.training.outcome import Outcome
 from vtgfast.training.profiling import Profile, profile

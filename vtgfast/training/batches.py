@@ -76,3 +76,8 @@ class CalibrationBatches:
         passes = self.dataset.draw_pass(self.size, copy.deepcopy(self.rng))
         groups = itertools.islice(passes, math.ceil(CALIBRATION_QUERIES / self.size))
         return Loader(self.dataset, self.device).load([self.dataset.training_plan(group) for group in groups])
+
+
+def resident_room(recipe: Recipe, device: torch.device) -> int:
+    """The bytes that the data may take on `device`. A CPU's features stay in their files."""
+    return int(recipe.resident_share * torch.cuda.mem_get_info(device)[0]) if device.type == "cuda" else 0

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import logging
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ from vtgfast.utils.phrases import some
 
 log = logging.getLogger(__name__)
 
-_MAY_CHANGE = ("epochs", "cuda_graphs", "compile")  # the last two change only how a step is run
+# When a run resumes. All but the first change only how a step is run.
+_MAY_CHANGE = re.compile(r"(domains\.[^.]+\.)?(epochs|cuda_graphs|compile|resident_share)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +106,7 @@ def require_same_recipe(run: Run, saved: Mapping[str, Any], recipe: Recipe) -> N
     changes = [
         f"{key} (from {value!r} to {given.get(key)!r})"
         for key, value in saved.items()
-        if given.get(key) != value and key.rpartition(".")[2] not in _MAY_CHANGE
+        if given.get(key) != value and not _MAY_CHANGE.fullmatch(key)
     ]
     changes += [key for key in given if key.startswith("domains.") and key not in saved]
     if changes:

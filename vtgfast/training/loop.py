@@ -28,7 +28,7 @@ from vtgfast.ops.ranges import named
 from vtgfast.runs.domains import domains_to_train
 from vtgfast.runs.inference import CropResult, decode_crops, join_crops
 from vtgfast.runs.recipe import Recipe, load_recipe
-from vtgfast.training.batches import epoch_steps, load_steps, steps_per_epoch
+from vtgfast.training.batches import epoch_steps, load_steps, resident_room, steps_per_epoch
 from vtgfast.training.checkpoint import Checkpoint, Epoch
 from vtgfast.training.datasets import Splits, given_sources, load_data, synthetic_sources
 from vtgfast.training.fingerprint import fingerprint, require_same_on_all
@@ -172,19 +172,21 @@ def _fit(setup: _Setup, ranks: Ranks, device: torch.device) -> Outcome:
     setup.checkpoint = None  # it is several times the model's size
     ranks.on_main(lambda: _log_start(writer.run.folder, data, synthetic, trainer))
 
-    loaders = (
-        Loader(data.train, device, resident=True, bucketed=trainer.wants_few_shapes),
-        Loader(data.val, device, resident=True),
-    )
+    room = resident_room(recipe, device)
+    train = Loader(data.train, device, room=room, bucketed=trainer.wants_few_shapes)
+    val = Loader(data.val, device, room=room - train.resident_bytes)
     try:
         for epoch in range(len(history) + 1, recipe.epochs + 1):
-            record, losses = run_epoch(epoch, trainer, *loaders)
+            record, losses = run_epoch(epoch, trainer, train, val)
             history.append(record)
             ranks.on_main(writer.after_epoch, trainer, history, losses)
     except KeyboardInterrupt:
         if ranks.is_main:
             log.info("%s", writer.how_to_resume())
         raise
+    finally:
+        if trainer.replayer:
+            trainer.replayer.release()
 
     outcome = ranks.on_main(lambda: final_outcome(writer.run.folder, recipe, data, synthetic, history))
     ranks.on_main(writer.finish, outcome)

@@ -17,7 +17,7 @@ from vtgfast.data.loader import Loader
 from vtgfast.ops import backends
 from vtgfast.ops.ranges import named, use_ranges
 from vtgfast.runs.recipe import Recipe, load_recipe
-from vtgfast.training.batches import epoch_steps, load_steps
+from vtgfast.training.batches import epoch_steps, load_steps, resident_room
 from vtgfast.training.datasets import given_sources, load_data, synthetic_sources
 from vtgfast.training.initialization import new_trainer
 from vtgfast.training.trainer import PHASES, Trainer
@@ -97,7 +97,7 @@ def profile(
         data = load_data(sources, recipe, device)
         # A replayed or compiled step has no phases or ops to name.
         trainer = new_trainer(dataclasses.replace(recipe, cuda_graphs=False, compile=False), data, device)
-        loader = Loader(data.train, device, resident=True)
+        loader = Loader(data.train, device, room=resident_room(recipe, device))
         activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.type == "cuda")
         with use_ranges():
             _run_steps(trainer, loader, steps)  # the same batches, so that nothing is compiled while timed

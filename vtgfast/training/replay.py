@@ -33,7 +33,8 @@ Capture = Callable[[Callable[[], Results]], Callable[[], Results]]
 
 @dataclasses.dataclass
 class _Graph:
-    inputs: list[Tensor]
+    batches: list[Batch]  # what it reads
+    inputs: list[Tensor]  # their tensors
     replay: Callable[[], Results]
     checked: bool = False
 
@@ -70,7 +71,7 @@ class Replayer:
         except Exception as error:
             reason = _reason(error)
         del graph
-        self._release()  # the graphs may be what took the memory
+        self.release()  # the graphs may be what took the memory
         before.restore()
         results = self._step(batches, shares)  # an error that is the model's own comes again
         self._stop(reason)
@@ -94,7 +95,7 @@ class Replayer:
         results = self._step(fixed, shares)  # which compiles, tunes and allocates what a capture may not
         self._attributes, draws = _attributes(self._model), _host_draws(device)
         try:
-            self._graphs[key] = _Graph(inputs, self._capture(lambda: self._step(fixed, shares)))
+            self._graphs[key] = _Graph(fixed, inputs, self._capture(lambda: self._step(fixed, shares)))
         except Exception as error:
             self._stop(_reason(error))
         self.check_attributes()
@@ -109,7 +110,8 @@ class Replayer:
         replayed = {name: x.clone() for name, x in graph.replay().items()}
         changes = before.changes()
         before.restore()
-        results = self._step(batches, shares)
+        _copy(graph.inputs, [x for batch in batches for x in _tensors(batch).values()])
+        results = self._step(graph.batches, shares)
         graph.checked = True
         if name := _first_difference(
             _joined(replayed), _joined(results), _RESULT_TOLERANCE
@@ -127,9 +129,10 @@ class Replayer:
     def _stop(self, reason: str) -> None:
         log.warning("training goes on without CUDA graphs, which is slower: %s", reason)
         self.failure = reason
-        self._release()
+        self.release()
 
-    def _release(self) -> None:
+    def release(self) -> None:
+        """Free the graphs' memory."""
         self._model.zero_grad()  # of a step that failed midway
         self._graphs.clear()
         self._buffers.clear()
@@ -191,21 +194,29 @@ def _first_difference(replayed: Results, eager: Results, tolerance: float) -> st
 
 
 def _attributes(model: torch.nn.Module) -> dict[str, Any]:
-    """What a replay cannot follow: the modules' plain values, and which tensors they hold."""
-    found: dict[str, Any] = {}
-    for prefix, module in model.named_modules():
-        for name, value in [*vars(module).items(), *module.named_buffers(recurse=False)]:
-            if isinstance(value, Tensor):
-                found[f"{prefix}.{name}"] = value.data_ptr()
-            elif isinstance(value, list | dict | set | collections.deque):
-                found[f"{prefix}.{name}"] = len(value)
-            elif isinstance(value, numbers.Number | str):
-                found[f"{prefix}.{name}"] = repr(value)
-    return found
+    """What a replay cannot follow: the modules' Python values, and which tensors they hold and train."""
+    return {
+        f"{prefix}.{name}".lstrip("."): _summary(value)
+        for prefix, module in model.named_modules()
+        for name, value in vars(module).items()
+    }
+
+
+def _summary(value: Any, depth: int = 4) -> Any:
+    if isinstance(value, Tensor):
+        return value.data_ptr(), value.requires_grad
+    if value is None or isinstance(value, numbers.Number | str):
+        return repr(value)
+    if not depth or callable(value):  # modules among them, which have their own entries
+        return id(value)
+    if isinstance(value, list | tuple | set | collections.deque):
+        return [_summary(item, depth - 1) for item in value]
+    fields = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    return {name: _summary(item, depth - 1) for name, item in fields.items()} or type(value)
 
 
 def _first_change(before: Mapping[str, Any], after: Mapping[str, Any]) -> str | None:
-    return next((name.lstrip(".") for name in after if before.get(name) != after[name]), None)
+    return next((name for name in {**before, **after} if before.get(name) != after.get(name)), None)
 
 
 def _host_draws(device: torch.device) -> bytes:

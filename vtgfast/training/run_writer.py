@@ -20,6 +20,7 @@ from vtgfast.data.sources import Sources
 from vtgfast.data.text.interface import kind_of
 from vtgfast.data.text.words import Vocabulary
 from vtgfast.ops import backends
+from vtgfast.runs.environment import instruction_set
 from vtgfast.runs.folder import Run
 from vtgfast.runs.inputs import FeatureKind, Inputs, TextKind
 from vtgfast.runs.matcher import save_matcher
@@ -27,7 +28,6 @@ from vtgfast.runs.recipe import recipe_keys
 from vtgfast.runs.tensor_files import on_cpu
 from vtgfast.training.checkpoint import Checkpoint, Epoch, best_epoch
 from vtgfast.training.datasets import KnownText, Splits, synthetic_sources
-from vtgfast.training.environment import instruction_set
 from vtgfast.training.fingerprint import difference
 from vtgfast.training.initialization import known_text
 from vtgfast.training.job import Job, require_same_recipe

@@ -15,10 +15,10 @@ from vtgfast.models import Model
 from vtgfast.ops.ranges import named
 from vtgfast.runs.recipe import Recipe
 from vtgfast.runs.tensor_files import under
-from vtgfast.training.cuda_graph import CudaGraphs
 from vtgfast.training.ranks import SINGLE_PROCESS, Ranks
 from vtgfast.training.replay import MOST_GRAPHS, Capture, Replayer, State
 from vtgfast.utils import devices
+from vtgfast.utils.cuda_graph import CudaGraphs
 
 PHASES = ("load", "forward", "backward", "optimizer", "average")
 _GRADIENT = "summed gradients"  # beside the losses
@@ -60,7 +60,10 @@ class Trainer:
 
         if capture is None and recipe.cuda_graphs and device.type == "cuda":
             capture = CudaGraphs(device)
-        # Collectives stay outside the graphs, since each rank has shapes and first replays of its own.
+        # Collectives stay outside the graphs, since each rank has shapes and first replays of its own. A
+        # user's model may have collectives of its own, or weights that must get no gradient.
+        if ranks.size > 1 and not _is_built_in(model):
+            capture = None
         captured = self._whole_step if ranks.size == 1 else self._flat_gradient
         self.replayer = capture and Replayer(captured, self._changing, self.model, capture)
         self._losses: torch.nn.Module = _Losses(self.model, recipe.compile)
@@ -141,7 +144,7 @@ class Trainer:
 
     def _update(self) -> None:
         rate, weight = self._schedule or (self.learning_rate, self.average_weight)
-        with named("optimizer"):
+        with named("optimizer"), self._scaler_reset_on_error():
             if self.recipe.clip_norm:
                 self.scaler.unscale_(self.optimizer)
                 torch.nn.utils.clip_grad_norm_(self._weights, self.recipe.clip_norm, foreach=True)
@@ -159,6 +162,18 @@ class Trainer:
                     gaps = torch._foreach_sub(self._weights, self._averages)
                     torch._foreach_mul_(gaps, weight)
                     torch._foreach_add_(self._averages, gaps)
+
+    @contextlib.contextmanager
+    def _scaler_reset_on_error(self) -> Iterator[None]:
+        """The scaler keeps notes between its calls, which would spoil the step that is then tried again."""
+        try:
+            yield
+        except Exception:
+            if self.scaler.is_enabled():
+                self.scaler._per_optimizer_states.clear()
+                for name in ("grad_scale", "found_inf"):
+                    vars(self.optimizer).pop(name, None)
+            raise
 
     def _flat_gradient(self, batches: Iterable[Batch], shares: Sequence[float]) -> dict[str, Tensor]:
         """The losses, and this rank's gradient as one vector, with zeros for any weight that went unused."""
@@ -216,6 +231,13 @@ class Trainer:
 def result_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The weights of a trainer's `result`, picked from its `state`."""
     return under("average.", state) or under("model.", state)
+
+
+def _is_built_in(model: Model) -> bool:
+    homes = {type(module).__module__.partition(".")[0] for module in model.modules()}
+    return homes <= {"vtgfast", "torch"} and not any(
+        isinstance(m, torch.nn.SyncBatchNorm) for m in model.modules()
+    )
 
 
 class _Losses(torch.nn.Module):

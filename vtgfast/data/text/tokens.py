@@ -34,7 +34,7 @@ class Tokens:
     ) -> None:
         self._cache, self._reread = Cache(), reread
         self._lengths: dict[str, int] = {}
-        self._held: dict[str, np.ndarray] = {}
+        self._in_memory: dict[str, np.ndarray] = {}
         for query, array in zip(queries, arrays, strict=True):
             if not self._lengths:
                 self.width, self.signature = array.shape[-1], Signature.empty(array.shape[-1])
@@ -42,7 +42,7 @@ class Tokens:
                 self._lengths[key] = len(array)
                 self.signature.add(Signature.row_sums(array) / len(array))
                 if not self._cache.append(key, array) and reread is None:
-                    self._held[key] = array
+                    self._in_memory[key] = array
 
     def sentences(self, queries: Sequence[Query], max_words: int) -> "_Sentences":
         if long := [query for query in queries if self._lengths[self._key(query)] > max_words]:
@@ -52,7 +52,7 @@ class Tokens:
     def read(self, query: Query, max_words: int) -> np.ndarray:
         if (key := self._key(query)) in self._cache:
             return self._cache.read(key, 0, max_words).copy()  # each map keeps a file open
-        return (self._held[key] if self._reread is None else self._reread(query))[:max_words]
+        return (self._in_memory[key] if self._reread is None else self._reread(query))[:max_words]
 
     def _key(self, query: Query) -> str:
         return query.text if self._reread is None else str(query.qid)

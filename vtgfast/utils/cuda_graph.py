@@ -23,7 +23,9 @@ class CudaGraphs:
         try:
             result = self._record(graph, self._pool, function)
         except Exception:
-            # A capture that CUDA ended leaves PyTorch's generator capturing, until one ends well.
+            # A capture that CUDA ended leaves PyTorch's allocator and generator capturing.
+            with contextlib.suppress(RuntimeError, AttributeError):
+                torch._C._cuda_endAllocateToPool(self._stream.device.index, self._pool)
             with contextlib.suppress(RuntimeError):
                 self._record(torch.cuda.CUDAGraph(), None, lambda: torch.zeros(1, device=self._stream.device))
             raise
