@@ -28,7 +28,9 @@ def other(tmp_path_factory, data):
 
 @pytest.fixture(scope="module")
 def span(tmp_path_factory, data):
-    return train("span", out=tmp_path_factory.mktemp("span"), settings=MODEL | {"epochs": 2}, **data)
+    # The best epoch may be the first, so one epoch must lower the loss clearly.
+    settings = MODEL | {"epochs": 2, "learning_rate": 0.01}
+    return train("span", out=tmp_path_factory.mktemp("span"), settings=settings, **data)
 
 
 def weights(outcome):

@@ -1,3 +1,4 @@
+import dataclasses
 import errno
 import json
 import os
@@ -14,20 +15,30 @@ import torch
 
 from tests.training.small import MODEL, as_arguments, small, small_data
 from vtgfast.cli import main
-from vtgfast.data import InputError, read_queries
+from vtgfast.data import InputError, read_queries, write_queries
 from vtgfast.models import SpanModel
 from vtgfast.runs.folder import Run
 from vtgfast.training import loop, predict, run_writer, train
 from vtgfast.training.checkpoint import Checkpoint
 from vtgfast.training.trainer import Trainer
 
-# At this rate the scores go up and down, so the best epoch is not the last.
 SETTINGS = MODEL | {"epochs": 4, "learning_rate": 0.03, "seed": 1}
+
+
+def contrary_data(folder, **shape):
+    """Validation asks for what lies beside each training moment, so the best epoch is not the last."""
+    data, queries = small_data(folder, **shape), []
+    for query in read_queries(data["train"]):
+        [(start, end)] = query.windows
+        beside = (0, start) if start > query.duration - end else (end, query.duration)
+        queries.append(dataclasses.replace(query, windows=(beside,)))
+    write_queries(data["val"], queries)
+    return data
 
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    return small_data(tmp_path_factory.mktemp("data")) | {"device": "cpu"}
+    return contrary_data(tmp_path_factory.mktemp("data")) | {"device": "cpu"}
 
 
 @pytest.fixture(scope="module")
@@ -195,7 +206,7 @@ def test_one_command_killed_again_and_again_gets_there(data, tmp_path):
 def test_more_epochs_give_the_longer_run_even_in_a_new_place(data, whole, tmp_path):
     train("span", out=tmp_path / "run", settings=SETTINGS | {"epochs": 2}, **data)
     moved = (tmp_path / "run").rename(tmp_path / "moved")
-    train(out=moved, resume=True, settings={"epochs": 4}, **small_data(tmp_path / "data"), device="cpu")
+    train(out=moved, resume=True, settings={"epochs": 4}, **contrary_data(tmp_path / "data"), device="cpu")
     assert_same_run(moved, whole)
 
 
@@ -300,8 +311,8 @@ def test_so_is_an_edited_recipe_file(halfway):
 
 def test_changed_data_is_refused(halfway, tmp_path):
     with pytest.raises(InputError, match="the queries differ from those the run began with"):
-        train(out=halfway, resume=True, **small_data(tmp_path / "fewer", videos=15))
-    copy = small_data(tmp_path / "copy")
+        train(out=halfway, resume=True, **contrary_data(tmp_path / "fewer", videos=15))
+    copy = contrary_data(tmp_path / "copy")
     frames = np.load(path := f"{copy['features'][0]}/synthetic17.npy")
     frames[-1, -1] += 0.01
     np.save(path, frames)
@@ -311,7 +322,7 @@ def test_changed_data_is_refused(halfway, tmp_path):
 
 @pytest.mark.parametrize("change", [np.negative, np.flipud, np.fliplr])
 def test_so_are_features_with_the_same_sums(halfway, tmp_path, change):
-    copy = small_data(tmp_path / "copy")
+    copy = contrary_data(tmp_path / "copy")
     for path in Path(copy["features"][0]).iterdir():
         np.save(path, change(np.load(path)))
     with pytest.raises(InputError, match="the features' values differ"):

@@ -89,7 +89,8 @@ def test_shuffling_undoes_a_shortcut(tmp_path, recipe, baseline):
         videos = np.eye(4)[np.repeat(events, 4, 1)] + 1.0 * rng.normal(size=(count, 16, 4))
         windows = [[(4.0 * slot, 4.0 * slot + 4)] for slot in slots]
         paths[name] = write_set(tmp_path, name, videos, [words[kind] for kind in kinds], windows)
-    settings = small(recipe) | {"epochs": 5, "learning_rate": 0.01, "model.match_size": 16}
+    # The baseline looks at the frames at first, and takes several epochs to give them up for the shortcut.
+    settings = small(recipe) | {"epochs": 10, "learning_rate": 0.01, "model.match_size": 16}
     with_it, without = (
         train(one, features=tmp_path / "features", out=tmp_path / one, settings=settings, **paths).last[
             "R1@0.5"

@@ -88,7 +88,7 @@ def test_kernels_and_references_give_the_same_loss_curve(data, tmp_path, monkeyp
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     # Each back end draws the dropout between LSTM layers in its own way.
     settings = small(recipe) | {
-        "epochs": 5,
+        "epochs": 8 if recipe == "span-charades-sta" else 5,  # its loss is slow to start falling
         "precision": "fp32",
         "model.dropout": 0.0,
         "learning_rate": 0.005,
@@ -113,7 +113,7 @@ def test_kernels_and_references_give_the_same_loss_curve(data, tmp_path, monkeyp
 def test_mixed_precision_follows_float32_on_features_of_1e3(tmp_path, recipe, precision, device):
     data = small_data(tmp_path, scale=1e3)
     settings = small(recipe) | {
-        "epochs": 4,
+        "epochs": 5 if recipe == "span-charades-sta" else 4,  # with many more, the curves drift apart
         "learning_rate": 0.005,
         "model.dropout": 0.0,
         "model.match_dropout": 0.0,

@@ -20,7 +20,8 @@ from vtgfast.video.extraction import command as extraction
 
 PAGE = (Path(__file__).parents[2] / "docs/your-videos.md").read_text(encoding="utf-8")
 RED = "a red screen"
-SMALL = {"epochs": 16, "batch_size": 8, "warmup_steps": 5, "features.max_frames": 24}
+# Enough training to settle: the windows of a half-trained model move by a second with the rounding.
+SMALL = {"epochs": 12, "batch_size": 16, "learning_rate": 0.003, "warmup_steps": 5, "features.max_frames": 24}
 SMALL_MQ = SMALL | {"model.width": 32, "model.match_size": 32, "model.codebook.codes": 16}
 
 
@@ -29,14 +30,15 @@ def home(tmp_path_factory, siglip):
     """The folder in which the page's commands have run."""
     home, rng = tmp_path_factory.mktemp("home"), np.random.default_rng(0)
     rows = [re.search(r"```csv\n(.*)", PAGE)[1]]
-    for index in range(20):
+    for index in range(60):
         stretches = list(zip(rng.permutation(list(COLOURS))[:4], rng.integers(3, 7, 4), strict=True))
         write_colours(home / f"videos/day {index % 2}/{index}.mp4", *stretches)
         for (colour, seconds), end in zip(stretches, np.cumsum([s for _, s in stretches]), strict=True):
             name = (f"day {index % 2}/{index}.mp4", f"{index}.mp4", index)[len(rows) % 3]
             rows.append(f"{name},0:{end - seconds:02},{end},a {colour} screen")
     (home / "labels.csv").write_text("\r\n".join(rows), encoding="utf-8-sig")
-    write_colours(home / "new.mp4", ("grey", 6), ("red", 4), ("blue", 5))
+    # Long and off centre: an untrained model answers with about four seconds in the middle.
+    write_colours(home / "new.mp4", ("grey", 3), ("red", 6), ("blue", 5), ("green", 5))
     commands = "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)).splitlines()
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(home)
@@ -80,7 +82,7 @@ def assert_finds_the_red(moments):
 def test_the_pages_commands_leave_a_report_and_the_right_clip(home):
     assert RED in (home / "moments.html").read_text()
     start, end = re.fullmatch(r"01_new_(.*)-(.*)", min((home / "clips").iterdir()).stem).groups()
-    assert (float(start), float(end)) == pytest.approx((6, 10), abs=1)
+    assert (float(start), float(end)) == pytest.approx((3, 9), abs=1)
 
 
 def test_scores_compare_across_crops_and_videos(home, haystack):
@@ -105,12 +107,16 @@ def test_a_span_model_that_cuts_long_videos_searches_all_of_them(tmp_path, home,
 
 def test_layers_go_from_extract_to_find(tmp_path, home, siglip):
     extract(home / "videos", tmp_path / "store", encoder=siglip, layers=2)
-    settings = SMALL_MQ | {"features.layers": 2, "model.match_size": 0}
-    training.train(
-        "mq", train=home / "labels.csv", features=tmp_path / "store", out=tmp_path / "run", settings=settings
+    # With no early match, telling the sentences apart takes far longer, so it learns only one.
+    header, *rows = (home / "labels.csv").read_text(encoding="utf-8-sig").splitlines()
+    (labels := tmp_path / "red.csv").write_text("\n".join([header, *(row for row in rows if RED in row)]))
+    settings = SMALL_MQ | {"features.layers": 2, "model.match_size": 0, "epochs": 30, "batch_size": 8}
+    outcome = training.train(
+        "mq", train=labels, features=tmp_path / "store", out=tmp_path / "run", settings=settings
     )
+    assert outcome.best["mIoU"] > 60  # `find` comes close with the matcher alone
     (best,) = find(RED, home / "new.mp4", run=tmp_path / "run", top=1)
-    assert (best.start, best.end) == pytest.approx((6, 10), abs=1.5)
+    assert (best.start, best.end) == pytest.approx((3, 9), abs=1.5)
     with pytest.raises(InputError, match="extract a store with --layers 2"):
         find(RED, home / "store", run=tmp_path / "run")
 
