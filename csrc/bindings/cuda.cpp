@@ -286,6 +286,10 @@ void bind_conv_pyramid_finish(CudaCall& call) {
 }  // namespace
 
 void bind_cuda(pybind11::module_ module) {
+#ifdef VTGFAST_ARCHITECTURES  // not in the tests' emulation
+  module.attr("architectures") = pybind11::make_tuple(VTGFAST_ARCHITECTURES);
+  module.attr("toolkit") = pybind11::make_tuple(VTGFAST_TOOLKIT);
+#endif
   const auto define = [&module](const char* name, void (*body)(CudaCall&)) {
     module.def(name, [body](const pybind11::args& arguments) {
       CudaCall call(arguments);

@@ -50,6 +50,7 @@ foreach(arch IN LISTS cuda_archs)
   endif()
 endforeach()
 list(SORT cuda_archs COMPARE NATURAL)
+list(JOIN cuda_archs "," listed_archs)
 list(POP_BACK cuda_archs newest_arch)
 list(TRANSFORM cuda_archs APPEND "-real")
 set(CMAKE_CUDA_ARCHITECTURES ${cuda_archs} ${newest_arch})
@@ -61,6 +62,10 @@ foreach(op codebook_assign conv_pyramid soft_assign span_argmax word_gate)
   target_sources(_C PRIVATE "${CMAKE_CURRENT_LIST_DIR}/${op}.cu")
 endforeach()
 target_compile_definitions(_C PRIVATE VTGFAST_WITH_CUDA)
+# The module reports these, so that Python can tell whether it runs on a card and its driver.
+string(REGEX REPLACE "^([0-9]+)\\.([0-9]+).*" "\\1,\\2" toolkit "${CMAKE_CUDA_COMPILER_VERSION}")
+set_property(SOURCE "${CMAKE_CURRENT_LIST_DIR}/../bindings/cuda.cpp" APPEND PROPERTY COMPILE_DEFINITIONS
+             "VTGFAST_ARCHITECTURES=${listed_archs}" "VTGFAST_TOOLKIT=${toolkit}")
 set_target_properties(_C PROPERTIES
   CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}"
   CUDA_RUNTIME_LIBRARY Static

@@ -1,10 +1,13 @@
 """Choosing a back end, and what importing the package loads."""
 
+import contextlib
 import os
 import subprocess
 import sys
+import sysconfig
 import threading
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,9 +16,9 @@ import vtgfast
 from tests.support.integration import KernelCalls
 from tests.support.ops import ALL
 from tests.support.running import run
-from vtgfast.ops import backends, native
+from vtgfast.ops import backends, native, requirements
 
-CPU = torch.device("cpu")
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
 @pytest.fixture(autouse=True)
@@ -24,15 +27,44 @@ def _nothing_forced(monkeypatch):
 
 
 @pytest.fixture
-def _no_build(monkeypatch):
+def _another_machine():
     def forget():
-        for cached in (backends.why_missing, backends._fastest, backends._warn_once):
+        for cached in (backends.why_missing, backends._why_not_on, backends._fastest):
             cached.cache_clear()
+        backends._warned.clear()
 
-    monkeypatch.setattr(native, "_load", lambda: "the compiled module did not load")
     forget()
     yield
     forget()
+
+
+@pytest.fixture
+def _no_build(monkeypatch, _another_machine):
+    monkeypatch.setattr(native, "_load", lambda: "the compiled module did not load")
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path, _another_machine, without_interpreter):
+    """Mocks a machine with a GPU. By default both of its back ends can run."""
+    pytest.importorskip("triton")
+
+    def mock(card=(8, 0), built=(80,), toolkit=(12, 4), driver=(12, 4), files=("gcc", "Python.h"), cc=None):
+        for name in files:
+            (tmp_path / name).touch(0o755)
+        binary = SimpleNamespace(cuda=SimpleNamespace(architectures=built, toolkit=toolkit))
+        monkeypatch.setattr(native, "_load", lambda: binary)
+        monkeypatch.setattr(requirements, "driver_version", lambda: driver)
+        monkeypatch.setattr(sysconfig, "get_paths", lambda scheme: {"include": str(tmp_path)})
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card)
+        monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: True)
+        monkeypatch.setenv("PATH", str(tmp_path))
+        for variable in ("CC", "CPATH", "C_INCLUDE_PATH"):
+            monkeypatch.delenv(variable, raising=False)
+        if cc:
+            monkeypatch.setenv("CC", cc)
+
+    return mock
 
 
 def backend_of_a_call(device="cpu", dtype=torch.float32):
@@ -133,6 +165,76 @@ def test_forcing_a_missing_device_raises():
     pytest.importorskip("triton")
     with pytest.raises(RuntimeError, match="no GPU"), vtgfast.use_backend("triton"):
         pass
+
+
+@pytest.mark.parametrize(
+    ("setup", "reason"),
+    [
+        ({}, None),
+        ({"files": ("clang", "Python.h")}, None),
+        ({"files": ("mine", "Python.h"), "cc": "mine"}, None),
+        ({"files": ("Python.h",)}, "C compiler, and gcc or clang was not found"),
+        ({"cc": "absent"}, "absent was not found"),
+        ({"files": ("gcc",)}, "Python.h"),
+        ({"card": (7, 5), "built": (75,)}, "8.0 or later"),
+    ],
+    ids=str,
+)
+def test_triton_is_taken_only_where_it_can_start(machine, setup, reason):
+    machine(**setup)
+    assert backends.choose("word_gate", GPU, torch.float16) == ("cuda" if reason else "triton")
+    with pytest.raises((RuntimeError, ValueError), match=reason) if reason else contextlib.nullcontext():
+        assert backends.choose("word_gate", GPU, torch.float16, "triton") == "triton"
+
+
+@pytest.mark.parametrize(
+    ("setup", "reason"),
+    [
+        ({"card": (8, 6)}, None),
+        ({"card": (9, 0)}, None),  # through PTX
+        ({"driver": (12, 0)}, None),
+        ({"driver": None}, None),
+        ({"built": (80, 90), "card": (8, 9)}, None),
+        ({"built": (90,)}, "built for compute capability 9.0, not 8.0.*VTGFAST_CUDA_ARCHS=80"),
+        ({"built": (86,)}, "8.6, not 8.0"),
+        ({"built": (75, 90)}, "7.5, 9.0, not 8.0"),
+        ({"built": (120,), "card": (10, 0)}, "12.0, not 10.0"),
+        ({"toolkit": (13, 0)}, "CUDA 13.0, and the driver has only 12.4"),
+        ({"card": (9, 0), "driver": (12, 2)}, "CUDA 12.4, and the driver has only 12.2"),
+        ({"card": (7, 0)}, "7.5 or later"),
+    ],
+    ids=str,
+)
+def test_cuda_is_taken_only_where_its_binary_can_start(machine, setup, reason):
+    machine(files=(), **setup)
+    with pytest.warns(RuntimeWarning, match=reason) if reason else contextlib.nullcontext():
+        assert backends.choose("word_gate", GPU, torch.float16) == ("reference" if reason else "cuda")
+    with pytest.raises(ValueError, match=reason) if reason else contextlib.nullcontext():
+        assert backends.choose("word_gate", GPU, torch.float16, "cuda") == "cuda"
+
+
+def test_bfloat16_products_take_the_reference_below_sm_80(machine):
+    machine(card=(7, 5), built=(75,))
+    with pytest.warns(RuntimeWarning, match="bfloat16 products") as caught:
+        chosen = backends.describe(GPU, torch.bfloat16)
+    assert len(caught) == 1
+    assert {op for op, name in chosen.items() if name != "reference"} == {"span_argmax"}
+    assert backends.choose("soft_assign", GPU, torch.float16) == "cuda"
+    with pytest.raises(ValueError, match="bfloat16 products"):
+        backends.choose("soft_assign", GPU, torch.bfloat16, "cuda")
+
+
+def test_the_binary_says_what_it_was_built_for():
+    kernels = getattr(native.module(), "cuda", None)
+    if kernels is None:
+        pytest.skip("needs a build with nvcc")
+    assert min(kernels.architectures) >= 75
+    assert (11, 0) <= kernels.toolkit < (99, 0)
+
+
+@pytest.mark.gpu
+def test_the_driver_is_as_new_as_pytorch_needs():
+    assert requirements.driver_version()[0] >= int(torch.version.cuda.partition(".")[0])
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import torch
 
-from vtgfast.ops import native
+from vtgfast.ops import native, requirements
 from vtgfast.ops.build_id import BUILD_ID
 
 BACKENDS = ("auto", "reference", "cpu", "triton", "cuda")
@@ -30,6 +30,9 @@ OFFERED: dict[str, dict[str, tuple[str, ...]]] = {
 
 # On a GPU these add with atomics, so their last bits vary from run to run.
 _UNORDERED_SUMS = ("word_gate", "codebook_assign", "soft_assign", "conv_pyramid")
+_WITHOUT_PRODUCTS = ("span_argmax", "span_topk", "temporal_nms")
+
+_warned: set[str] = set()  # the device types on which a fallback was reported
 
 
 class _Request(threading.local):
@@ -67,12 +70,12 @@ def choose(op: str, device: torch.device, dtype: torch.dtype, requested: str | N
     if name == "reference" or dtype == torch.float64 or (kind := device.type) not in ("cpu", "cuda"):
         return "reference"
     if name != "auto" and any(name in names for names in OFFERED[op].values()):
-        if reason := _why_not_on(name, device):
+        if reason := _why_not_on(name, op, device, dtype):
             raise ValueError(f"{op}: the {name} back end cannot take tensors on {device}: {reason}")
         return name
     if kind == "cuda" and op in _UNORDERED_SUMS and torch.are_deterministic_algorithms_enabled():
         return "reference"
-    return _fastest(op, device)
+    return _fastest(op, device, dtype)
 
 
 def describe(device: torch.device, dtype: torch.dtype = torch.float32) -> dict[str, str]:
@@ -88,8 +91,11 @@ def why_missing(name: str) -> str | None:
     if name == "triton":
         if importlib.util.find_spec("triton") is None:
             return "the triton package is not installed"
-        if not _interpreting() and not torch.cuda.is_available():
+        if _interpreting():
+            return None
+        if not torch.cuda.is_available():
             return "PyTorch sees no GPU (TRITON_INTERPRET=1 runs the kernels on the CPU, slowly)"
+        return requirements.why_no_launcher()
     if name == "cuda":
         if native.why_missing() is None and not hasattr(native.module(), "cuda"):
             return "vtgfast was built without nvcc"
@@ -111,31 +117,31 @@ def _interpreting() -> bool:
 
 
 @functools.cache
-def _why_not_on(name: str, device: torch.device) -> str | None:
+def _why_not_on(name: str, op: str, device: torch.device, dtype: torch.dtype) -> str | None:
     if name == "triton" and _interpreting():
         return None
     if (name == "cpu") != (device.type == "cpu"):
         return f"it runs on {'the CPU' if name == 'cpu' else 'a GPU'}"
-    oldest = {"triton": (8, 0), "cuda": (7, 5)}.get(name)
-    if oldest and (torch.version.hip or torch.cuda.get_device_capability(device) < oldest):
+    if name == "cpu":
+        return None
+    card, oldest = torch.cuda.get_device_capability(device), {"triton": (8, 0), "cuda": (7, 5)}.get(name)
+    if oldest and (torch.version.hip or card < oldest):
         return f"it needs an NVIDIA GPU of compute capability {oldest[0]}.{oldest[1]} or later"
-    return None
+    if dtype == torch.bfloat16 and op not in _WITHOUT_PRODUCTS and card < (8, 0):
+        return "its bfloat16 products need compute capability 8.0 or later; use float16"
+    return requirements.why_binary_unfit(native.module().cuda, card) if name == "cuda" else None
 
 
 @functools.cache
-def _fastest(op: str, device: torch.device) -> str:
+def _fastest(op: str, device: torch.device, dtype: torch.dtype) -> str:
     reasons = []
     for name in OFFERED[op].get(device.type, ()):
-        reason = why_missing(name) or _why_not_on(name, device)
+        reason = why_missing(name) or _why_not_on(name, op, device, dtype)
         if reason is None:
             return name
         reasons.append(f"{name}: {reason}")
-    if reasons:
-        _warn_once(device.type, reasons[0])
+    if reasons and device.type not in _warned:
+        _warned.add(device.type)
+        message = f"vtgfast falls back to its slower PyTorch references on {device.type} tensors"
+        warnings.warn(f"{message} ({'. '.join(reasons)})", RuntimeWarning, stacklevel=2)
     return "reference"
-
-
-@functools.cache
-def _warn_once(device_type: str, reason: str) -> None:
-    message = f"vtgfast falls back to its slower PyTorch references on {device_type} tensors ({reason})"
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
