@@ -70,6 +70,15 @@ TILES = {
     "conv_pyramid_products_backward": Choices(
         Tile(128, 128, 64, 8, 3), Tile(64, 128, 32, 4, 3), Tile(64, 64, 16, 8, 2)
     ),
+    "normed_linear_apply": Choices(
+        Tile(128, 256, 64, 8, 3), Tile(64, 256, 32, 8, 3), Tile(32, 128, 32, 8, 2)
+    ),
+    "normed_linear_tokens_backward": Choices(
+        Tile(64, 256, 64, 8, 3), Tile(32, 256, 32, 8, 3), Tile(16, 256, 16, 8, 2)
+    ),
+    "normed_linear_sums_backward": Choices(
+        Tile(256, 64, 64, 8, 5), Tile(128, 64, 32, 8, 5), Tile(64, 32, 32, 8, 3)
+    ),
 }
 
 

@@ -8,30 +8,28 @@ import torch
 
 import vtgfast
 from benchmarks.gpu.accuracy import Pass
-from benchmarks.gpu.cases import FUSED_OPS, Case, cases_of
+from benchmarks.gpu.cases import FUSED_OPS, TRITON_OPS, Case, cases_of
 from benchmarks.gpu.contest import on_backend
 from benchmarks.gpu.workload import Draw
 
 # `codes_` kernels serve both codebook ops.
-KERNEL_PREFIXES = (*FUSED_OPS, "span_topk", "temporal_nms", "codes_")
+KERNEL_PREFIXES = (*FUSED_OPS, *TRITON_OPS, "codes_")
 
 # Widths for the small shapes: the models' own, and one that leaves every tile and vector ragged.
-_WIDTHS = {"small": {"word_gate": 512}, "ragged": dict.fromkeys(FUSED_OPS, 73)}
+_WIDTHS = {"small": {"word_gate": 512}, "ragged": dict.fromkeys((*FUSED_OPS, *TRITON_OPS), 73)}
 
 
 def _case(op: str, size: str) -> Case:
     case = cases_of(op, tiny=size != "long")[-1]
     if size == "long" or "D" not in case.shape:
         return case
-    return Case(op, {**case.shape, "D": _WIDTHS[size].get(op, 256)}, case.backward)
+    widths = dict.fromkeys(case.shape.keys() & {"C", "D"}, _WIDTHS[size].get(op, 256))
+    return Case(op, case.shape | widths, case.backward)
 
 
-def _rank(draw: Draw) -> None:
-    """The variants and ops that have no benchmark."""
-    start, end, mask = draw.normal(3, 300), draw.normal(3, 300), draw.mask(3, 300)
-    vtgfast.span_argmax(start, end, mask=mask, max_length=20)
-    spans = vtgfast.span_topk(start, end, 5, mask=mask, nms_iou=0.5)
-    vtgfast.temporal_nms(torch.stack([spans.start, spans.end + 1], 2).float(), spans.score)
+def _variants(draw: Draw) -> None:
+    """What no benchmark case runs."""
+    vtgfast.span_argmax(draw.normal(3, 300), draw.normal(3, 300), mask=draw.mask(3, 300), max_length=20)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -42,7 +40,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     for backend in args.backends:
-        for case in (_case(op, args.size) for op in FUSED_OPS):
+        ops = FUSED_OPS if backend == "cuda" else (*FUSED_OPS, *TRITON_OPS)
+        for case in (_case(op, args.size) for op in ops):
             run = Pass(case.build(device, args.dtype), case.backward)
             outputs, gradients = run(functools.partial(on_backend, backend, run.workload.ours))
             if not all(tensor.cpu().isfinite().all() for tensor in (*outputs, *gradients)):
@@ -50,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             print(f"ran {case.name} on {backend}", flush=True)
         if args.size != "long":
             with vtgfast.use_backend(backend):
-                _rank(Draw(device, getattr(torch, args.dtype)))
+                _variants(Draw(device, getattr(torch, args.dtype)))
     if device == "cuda":
         torch.cuda.synchronize()
 

@@ -21,7 +21,7 @@ from vtgfast.kernels import launch, tiles
 
 
 def calls(dtype, frames=75, words=15, width=None):
-    """Each op's inputs and options."""
+    """Each op's inputs and options. A second use of an op has a label after a colon."""
 
     def x(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype, device="meta")
@@ -34,11 +34,20 @@ def calls(dtype, frames=75, words=15, width=None):
     codes = [x(32, frames, D), x(1024, D), x(D, D), x(D), mask(frames)]
     stages = [x(D, D, 2), x(D), x(D), x(D)] * 6
     spans = [x(32, frames), x(32, frames), mask(frames)]
+
+    def mapped(C, E, relu):
+        weights = x(D, C + E), x(32, frames, words, C), x(C + E), x(C + E), x(D)
+        extra = x(32, frames, E, dtype=torch.float32) if E else None
+        keep = x(32, frames, words, (C + E + 7) // 8, dtype=torch.uint8)
+        return [*weights, extra, keep, mask(frames)], (relu, 0.5)
+
     return {
         "word_gate": ([*gate, mask(frames), mask(words)], ()),
         "codebook_assign": (codes, ()),
         "soft_assign": (codes, (1.0,)),
         "conv_pyramid": ([x(32, frames, D), x(32, dtype=torch.int64), *stages], ([0, 1, 2, 3],)),
+        "normed_linear": mapped(width or 768, 2, False),
+        "normed_linear:hidden": mapped(D, 0, True),
         "span_argmax": (spans, (None, True)),
         "span_topk": (spans, (None, True, 10, 0.5)),
         "temporal_nms": ([x(32, frames, 2), x(32, frames), mask(frames)], (0.7, "hard")),
@@ -46,7 +55,7 @@ def calls(dtype, frames=75, words=15, width=None):
 
 
 def run(op, inputs, options):
-    module = importlib.import_module(f"vtgfast.kernels.{op}")
+    module = importlib.import_module(f"vtgfast.kernels.{op.partition(':')[0]}")
     outputs, saved = module.allocate(inputs, True, *options)
     module.forward(inputs, outputs, saved, *options)
     if hasattr(module, "backward"):

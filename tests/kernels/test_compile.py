@@ -15,6 +15,7 @@ OPS = (
     "codebook_assign",
     "soft_assign",
     "conv_pyramid",
+    "normed_linear",
     "span_argmax",
     "span_topk",
     "temporal_nms",
@@ -36,8 +37,18 @@ WITH_PRODUCTS = {
     "conv_pyramid_stage",
     "conv_pyramid_stage_backward",
     "conv_pyramid_products_backward",
+    "normed_linear_apply",
+    "normed_linear_tokens_backward",
+    "normed_linear_sums_backward",
 }
-NEED_WGMMA = {"word_gate_project", "codebook_assign_search", "soft_assign_mix", "soft_assign_codes_backward"}
+NEED_WGMMA = {
+    "word_gate_project",
+    "codebook_assign_search",
+    "soft_assign_mix",
+    "soft_assign_codes_backward",
+    "normed_linear_apply",
+    "normed_linear_sums_backward",
+}
 
 
 def compiled(architecture, dtype, op):
@@ -55,7 +66,7 @@ def compiled(architecture, dtype, op):
     return kernels
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [*OPS, pytest.param("normed_linear:hidden", marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     ("architecture", "dtype"),
     [
@@ -77,7 +88,7 @@ def test_the_papers_shapes_fit_and_use_tensor_cores(architecture, dtype, op):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("op", OPS[:4])
+@pytest.mark.parametrize("op", OPS[:5])
 @pytest.mark.parametrize("target", ["90 float16:24", "90 float16:1024", "80 float16:1024", "80 float32:32"])
 def test_other_widths_fit(target, op):
     architecture, dtype = target.split()

@@ -16,6 +16,7 @@ SIZES = {
     "codebook_assign": {"B": 2, "T": 70, "K": 140, "D": 24},
     "soft_assign": {"B": 2, "T": 70, "K": 140, "D": 24},
     "conv_pyramid": {"B": 2, "T": 70, "D": 24},
+    "normed_linear": {"B": 2, "T": 23, "C": 70, "D": 24},
 }
 pytestmark = [*TARGET.marks, pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")]
 

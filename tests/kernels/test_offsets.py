@@ -32,11 +32,14 @@ def _calls(B, T=256, N=16, D=64, K=64):
 
     codes, spans = [x(B, T, D), x(K, D), x(D, D), x(D), None], [x(B * D, T), x(B * D, T), None]
     gate = [x(B, T, D), x(B, N, D), x(D, D), x(D, D), x(D), x(D), x(D, D), x(D), None, None]
+    keep = huge.zeros(B, T // 4, 4, D // 8 + 1, dtype=torch.uint8)
+    mapped = [x(D, D + 2), x(B, T // 4, 4, D), x(D + 2), x(D + 2), x(D), x(B, T // 4, 2), keep, None]
     return {
         "word_gate": (gate, ()),
         "codebook_assign": (codes, ()),
         "soft_assign": (codes, (1.0,)),
         "conv_pyramid": ([x(B, T, D), None, *[x(D, D, 2), x(D), x(D), x(D)] * 3], ([0, 1, 2],)),
+        "normed_linear": (mapped, (True, 0.5)),
         "span_argmax": (spans, (9, True)),
         "span_topk": (spans, (9, True, 2, 0.5)),
         "temporal_nms": ([x(B * D, T, 2), x(B * D, T), None], (0.7, "hard")),
@@ -129,7 +132,7 @@ def test_a_huge_batch(op):
     ("op", "sizes"),
     [
         *((op, {"B": 2**18}) for op in OPS),
-        *((op, {"B": 1, "T": 2**26}) for op in OPS[:4]),
+        *((op, {"B": 1, "T": 2**26}) for op in OPS[:5]),
         ("word_gate", {"B": 2**10, "T": 4, "N": 2**16}),
         ("word_gate", {"B": 1, "T": 2**16, "N": 2**16}),
         *((op, {"B": 1, "K": 2**26}) for op in ("codebook_assign", "soft_assign")),
@@ -157,6 +160,7 @@ def test_a_planted_32_bit_offset_is_caught():
         ("word_gate", {"B": 2**23, "D": 1}, "frames"),
         ("word_gate", {"B": 2**23, "T": 1, "N": 256, "D": 1}, "words"),
         ("soft_assign", {"B": 2**23, "D": 1}, "z"),
+        ("normed_linear", {"B": 2**23, "D": 1}, "x"),
         ("conv_pyramid", {"B": 2**23, "D": 1}, "x"),
         ("conv_pyramid", {"B": 1, "T": 2**29, "D": 1}, "x"),
         ("span_argmax", {"B": 1, "T": 2**30, "D": 1}, "start"),

@@ -25,11 +25,11 @@ OFFERED: dict[str, dict[str, tuple[str, ...]]] = {
     "codebook_assign": {"cpu": ("cpu",), "cuda": ("triton", "cuda")},
     "soft_assign": {"cpu": ("cpu",), "cuda": ("triton", "cuda")},
     "conv_pyramid": {"cpu": ("cpu",), "cuda": ("triton", "cuda")},
-    "normed_linear": {"cpu": ("cpu",)},
+    "normed_linear": {"cpu": ("cpu",), "cuda": ("triton",)},
 }
 
 # On a GPU these add with atomics, so their last bits vary from run to run.
-_UNORDERED_SUMS = ("word_gate", "codebook_assign", "soft_assign", "conv_pyramid")
+_UNORDERED_SUMS = ("word_gate", "codebook_assign", "soft_assign", "conv_pyramid", "normed_linear")
 _WITHOUT_PRODUCTS = ("span_argmax", "span_topk", "temporal_nms")
 
 _warned: set[str] = set()  # the device types on which a fallback was reported
@@ -76,6 +76,15 @@ def choose(op: str, device: torch.device, dtype: torch.dtype, requested: str | N
     if kind == "cuda" and op in _UNORDERED_SUMS and torch.are_deterministic_algorithms_enabled():
         return "reference"
     return _fastest(op, device, dtype)
+
+
+def is_fused(op: str, device: torch.device, dtype: torch.dtype, requested: str | None) -> bool:
+    """Whether a call would run kernels. A compiler calls this once, as it traces."""
+    return choose(op, device, dtype, requested) != "reference"
+
+
+# What `torch.compiler.assume_constant_result` does, without importing the compiler.
+vars(is_fused)["_dynamo_marked_constant"] = True
 
 
 def describe(device: torch.device, dtype: torch.dtype = torch.float32) -> dict[str, str]:

@@ -10,10 +10,13 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu.workload import Draw, Workload
+import vtgfast
+from benchmarks.gpu.workload import Draw, Function, Workload
 
 FUSED_OPS = ("word_gate", "codebook_assign", "soft_assign", "conv_pyramid", "span_argmax")
-OPS = (*FUSED_OPS, "bilstm")
+TRITON_OPS = ("normed_linear", "span_topk", "temporal_nms")  # the `cuda` back end does not have these
+OPS = (*FUSED_OPS, *TRITON_OPS, "bilstm")
+_WITHOUT_GRADIENT = ("span_argmax", "span_topk", "temporal_nms")
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,21 @@ class Case:
         return _module(self.op).build(Draw(device, getattr(torch, dtype)), **self.shape)
 
 
+def on_triton(draw: Draw, function: Function) -> dict[str, Function]:
+    """The `own_forms` of an op that only `triton` has: under `cuda`, it would be timed again by that name."""
+    if draw.device != "cuda":
+        return {}
+
+    def forced(*inputs: torch.Tensor) -> Any:
+        with vtgfast.use_backend("triton"):
+            return function(*inputs)
+
+    return {"triton": forced}
+
+
 def cases_of(op: str, tiny: bool = False) -> list[Case]:
     module = _module(op)
-    passes = (False,) if op == "span_argmax" else (False, True)
+    passes = (False,) if op in _WITHOUT_GRADIENT else (False, True)
     return [Case(op, shape, p) for shape in ([module.TINY] if tiny else module.SHAPES) for p in passes]
 
 

@@ -17,7 +17,16 @@ class NormedLinear(DifferentiableOp):
         **{"mask": "holes", "bias": True, "relu": True, "dropout": 0.25},
     }
     threaded: ClassVar = {"B": 5, "T": 20, "N": 9, "C": 330, "D": 70}
-    papers: ClassVar = {"qvhighlights": {"B": 3, "T": 75, "N": 50, "C": 768, "D": 256, "dropout": 0.5}}
+    gpu_variants: ClassVar = {
+        "C37": {"C": 37, "E": 2, "D": 24, "mask": "holes", "bias": True, "relu": True, "dropout": 0.25},
+        "C768": {"C": 768, "E": 2, "D": 256, "mask": "lengths", "bias": True, "relu": False, "dropout": 0.5},
+        "C256": {"C": 256, "E": 0, "D": 256, "mask": "lengths", "bias": True, "relu": True, "dropout": 0.5},
+        "C515": {"C": 515, "E": 0, "D": 257, "mask": None, "bias": False, "relu": False, "dropout": 0.0},
+    }
+    papers: ClassVar = {
+        "qvhighlights": gpu_variants["C768"] | {"B": 3, "T": 75, "N": 50},
+        "hidden": gpu_variants["C256"] | {"B": 3, "T": 75, "N": 50},
+    }
     batched = ("x", "extra", "keep", "mask", "output")
 
     def build(self, random, B, T, N, C, E, D, mask, bias, relu, dropout, scale):
@@ -48,7 +57,8 @@ class NormedLinear(DifferentiableOp):
         widths = [width for width in WIDTHS if width > 2]
         axes = {"B": BATCHES, "T": EDGES, "N": (3, 1, 50), "C": widths, "D": WIDTHS}
         options = {"E": (2, 0, 9), "bias": (True, False), "relu": (True, False), "dropout": (0.5, 0.0)}
-        sizes = strategies.sizes(pinned, 3e7, cost, **axes)
+        budget = 2e9 if target.on_gpu else 4e5 if target.interpreted else 3e7
+        sizes = strategies.sizes(pinned, budget, cost, **axes)
         return strategies.recipes(target, pinned, sizes, mask=MASKS, **options)
 
     def plain(self, tensors, case, found):
@@ -58,8 +68,8 @@ class NormedLinear(DifferentiableOp):
             x = torch.cat([x, extra.view(*x.shape[:3], extra.shape[2])], 3)
         x = F.layer_norm(x, x.shape[3:], tensors["norm_weight"], tensors["norm_bias"])
         if "keep" in tensors:
-            kept = np.unpackbits(tensors["keep"].numpy(), axis=3, count=x.shape[3], bitorder="little")
-            x = x * torch.from_numpy(kept) / (1 - case.options["dropout"])
+            kept = np.unpackbits(tensors["keep"].cpu().numpy(), axis=3, count=x.shape[3], bitorder="little")
+            x = x * torch.from_numpy(kept).to(x.device) / (1 - case.options["dropout"])
         return {"output": case.padded("output", F.linear(x, tensors["weight"], tensors.get("bias")), 0)}
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from vtgfast.data.batch import Repeats
 from vtgfast.models.mq.options import MQConfig
 from vtgfast.models.mq.temporal import TemporalLayer, position_codes
+from vtgfast.ops import backends
 from vtgfast.ops.normed_linear import normed_linear
 
 # Is shown the features at a position ("image", "clip" or "moment") with their mask, and gives what goes on.
@@ -66,7 +67,9 @@ class Adapter(torch.nn.Module):
 
     def map_video(self, tokens: Tensor, mask: Tensor) -> Tensor:
         """One layer's tokens, [B, T, tokens, C], at the model's width."""
-        if self.token_pool is None or not tokens.is_cpu:  # the op has no GPU kernel
+        # The op's reference would multiply in float32, where the modules follow autocast.
+        fused = backends.is_fused("normed_linear", tokens.device, self.scale.dtype, backends.requested())
+        if self.token_pool is None or not (fused or tokens.is_cpu):
             return self.map_video_unfused(tokens, mask)
         hidden = self._fused(0, tokens, extra=time_features(mask) if self.time_features else None, mask=mask)
         return self._fused(4, hidden, relu=True, mask=mask)
