@@ -39,11 +39,9 @@ def load(matrix: Pointer, rows: Block, real: Block, columns: Block, width: Block
 
 
 @triton.jit
-def store(
-    matrix: Pointer, rows: Block, real: Block, columns: Block, WIDTH: tl.constexpr, tile: Block
-) -> None:
-    inside = real[:, None] & (columns < WIDTH)[None, :]
-    tl.store(matrix + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :], tile, inside)
+def store(matrix: Pointer, rows: Block, real: Block, columns: Block, width: Block, tile: Block) -> None:
+    inside = real[:, None] & (columns < width)[None, :]
+    tl.store(matrix + rows.to(tl.int64)[:, None] * width + columns[None, :], tile, inside)
 
 
 @triton.jit
@@ -60,8 +58,8 @@ def load_vector(vector: Pointer, columns: Block, WIDTH: tl.constexpr) -> Block:
 
 
 @triton.jit
-def add_to_vector(vector: Pointer, columns: Block, WIDTH: tl.constexpr, values: Block) -> None:
-    tl.atomic_add(vector + columns, values, columns < WIDTH, sem="relaxed")
+def add_to_vector(vector: Pointer, columns: Block, width: Block, values: Block) -> None:
+    tl.atomic_add(vector + columns, values, columns < width, sem="relaxed")
 
 
 @triton.jit
@@ -102,17 +100,17 @@ def rows_by_columns(
     real: Block,
     y: Pointer,
     columns: Block,
-    INNER: tl.constexpr,
+    depth: Block,
     WIDTH: tl.constexpr,
     BK: tl.constexpr,
     wanted: Block = True,
     EVERY: tl.constexpr = 1,
 ) -> Block:
     """`total + x[rows] @ y[::EVERY, columns]`, a linear layer's input gradient; `total` if not `wanted`."""
-    for first in range(0, tl.where(wanted, INNER, 0), BK):
+    for first in range(0, tl.where(wanted, depth, 0), BK):
         inner = first + tl.arange(0, BK)
-        right = load(y, inner * EVERY, inner < INNER, columns, WIDTH)
-        total = dot(load(x, rows, real, inner, INNER), right, total)
+        right = load(y, inner * EVERY, inner < depth, columns, WIDTH)
+        total = dot(load(x, rows, real, inner, depth), right, total)
     return total
 
 
@@ -125,13 +123,13 @@ def columns_by_columns(
     mask: Pointer,
     first: Block,
     last: Block,
-    X_WIDTH: tl.constexpr,
+    x_width: Block,
     Y_WIDTH: tl.constexpr,
     BK: tl.constexpr,
 ) -> Block:
     """`x[:, x_columns].T @ y[:, y_columns]` over the real rows in [first, last): a weight gradient."""
     total = tl.zeros((x_columns.shape[0], y_columns.shape[0]), tl.float32)
-    x += first * X_WIDTH
+    x += first * x_width
     y += first * Y_WIDTH
     if mask is not None:
         mask += first
@@ -139,7 +137,7 @@ def columns_by_columns(
     for offset in range(0, count, BK):
         rows = offset + tl.arange(0, BK)
         real = real_rows(mask, rows, rows < count)
-        left = load(x, rows, real, x_columns, X_WIDTH).to(y.dtype.element_ty)
+        left = load(x, rows, real, x_columns, x_width).to(y.dtype.element_ty)
         total = dot(left.T, load(y, rows, real, y_columns, Y_WIDTH), total)
     return total
 

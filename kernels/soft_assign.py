@@ -2,9 +2,10 @@
 
     closeness = 2 z.c - |c|^2      weights = softmax(closeness / temperature)      output = weights codes
 
-The backward pass computes the weights again. At large scales one rounding step of a closeness is a large
-factor in its weight, so every pass computes it with the same operations in the same order, and the
-softmax's shift and scale are kept apart.
+Training keeps weights that are small enough, and then runs the kernels of `soft_weights`. Otherwise the
+backward pass computes them again. At large scales one rounding step of a closeness is a large factor in its
+weight, so every pass computes it with the same operations in the same order, and the softmax's shift and
+scale are kept apart.
 """
 
 import math
@@ -15,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import blocks
+from . import blocks, soft_weights
 from .blocks import Block, Pointer
 from .codes import allocate_codes, padded, products, project, project_backward, whole
 from .launch import Kernel, cdiv, floats, padded_width, require_below, split
@@ -90,6 +91,7 @@ def soft_assign_prepare(
     frames: Pointer,
     statistics: Pointer,
     d_codes: Pointer,
+    pulls: Pointer,
     M: tl.int64,
     padded_rows: tl.int64,
     K: tl.int32,
@@ -97,7 +99,7 @@ def soft_assign_prepare(
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    """Copies the frames and their gradients to whole tiles with zeros in padding, and clears `d_codes`.
+    """Copies the frames and their gradients to whole tiles with zeros in padding, and clears the codes' sums.
 
     A frame's statistics are its softmax's shift and scale, and the weighted mean of its weights' gradients,
     which is d_output . output.
@@ -112,6 +114,7 @@ def soft_assign_prepare(
         blocks.store(frames, rows, inside, columns, D, blocks.load(z, rows, real, columns, D))
         blocks.store(upstreams, rows, inside, columns, D, upstream)
         blocks.store(d_codes, rows, rows < K, columns, D, tl.zeros((BM, BN), tl.float32))
+    tl.store(pulls + rows, 0.0, rows < K)
     tl.store(statistics + rows, tl.load(peaks + rows, real, other=float("inf")), inside)
     tl.store(statistics + padded_rows + rows, tl.load(scales + rows, real, other=0.0), inside)
     tl.store(statistics + 2 * padded_rows + rows, tl.sum(total, 1), inside)
@@ -236,6 +239,7 @@ def allocate(inputs: Any, training: bool, temperature: float) -> tuple[list[Tens
     saved = list(allocate_codes(z, codebook))
     if training:
         saved += [floats(z, *z.shape), floats(z, *z.shape[:2]), floats(z, *z.shape[:2])]
+        saved += soft_weights.allocate_weights(z, codebook)
     return [torch.empty_like(z)], saved
 
 
@@ -245,6 +249,9 @@ def forward(inputs: Any, outputs: list[Tensor], saved: list[Tensor], temperature
     M, K, D = z.shape[0] * z.shape[1], codebook.shape[0], z.shape[2]
     require_below("z", padded(M), "frames in all, with padding")
     project(codebook, weight, bias, codes, norms)
+    if len(kept) > 3:
+        soft_weights.mix(z, mask, outputs[0], saved, _sharpness(temperature))
+        return
     t, width = _tile("soft_assign_mix", z)
     soft_assign_mix(
         cdiv(M, t.m) * cdiv(D, width),
@@ -257,33 +264,36 @@ def backward(
     inputs: Any, saved: list[Tensor], grads: Any, needs: list[bool], temperature: float
 ) -> list[Tensor | None]:
     z, codebook, weight, bias, mask = inputs
-    codes, norms, unrounded, peaks, scales = saved
+    codes, norms, unrounded, peaks, scales, *weights = saved
     M, K, D = peaks.numel(), codebook.shape[0], z.shape[2]
     rows = padded(M)
     upstreams, frames = z.new_empty(rows, D), z.new_empty(rows, D)
-    statistics, d_codes = floats(z, 3, rows), floats(z, K, D)
+    statistics, d_codes, pulls = floats(z, 3, rows), floats(z, K, D), floats(z, K)
     soft_assign_prepare(
         cdiv(max(rows, K), _ROWS),
-        *(grads[0], z, unrounded, peaks, scales, mask, upstreams, frames, statistics, d_codes),
+        *(grads[0], z, unrounded, peaks, scales, mask, upstreams, frames, statistics, d_codes, pulls),
         *(M, rows, K, D, _ROWS, min(padded_width(D), 256)),
     )
-    shared = upstreams, frames, codes, norms, statistics
-    factors = _sharpness(temperature), min(2 / temperature, 3e38)
-
-    d_z = None
-    if needs[0]:
-        t, width = _tile("soft_assign_frames_backward", z)
-        d_z = torch.empty_like(z)
-        soft_assign_frames_backward(
-            cdiv(M, t.m) * cdiv(D, width), *shared, d_z, *factors, M, rows, K, D, width, **t.constants()
+    d_z, to_codes = torch.empty_like(z) if needs[0] else None, any(needs[1:])
+    slope = min(2 / temperature, 3e38)
+    if weights:
+        soft_weights.mix_backward(
+            upstreams, frames, codes, weights[0], statistics, pulls, d_z, d_codes, slope, to_codes
         )
-    if not any(needs[1:]):
+    else:
+        shared, factors = (upstreams, frames, codes, norms, statistics), (_sharpness(temperature), slope)
+        if d_z is not None:
+            t, width = _tile("soft_assign_frames_backward", z)
+            soft_assign_frames_backward(
+                cdiv(M, t.m) * cdiv(D, width), *shared, d_z, *factors, M, rows, K, D, width, **t.constants()
+            )
+        if to_codes:
+            t, width = _tile("soft_assign_codes_backward", z)
+            tiles = cdiv(K, t.m) * cdiv(D, width)
+            runs, run = split(M, t.n, t.resident * gpu(z.device).processors // tiles)
+            soft_assign_codes_backward(
+                runs * tiles, *shared, d_codes, *factors, rows, K, tiles, run, D, width, **t.constants()
+            )
+    if not to_codes:
         return [d_z, None, None, None, None]
-
-    t, width = _tile("soft_assign_codes_backward", z)
-    tiles = cdiv(K, t.m) * cdiv(D, width)
-    runs, run = split(M, t.n, t.resident * gpu(z.device).processors // tiles)
-    soft_assign_codes_backward(
-        runs * tiles, *shared, d_codes, *factors, rows, K, tiles, run, D, width, **t.constants()
-    )
     return [d_z, *project_backward(d_codes, codebook, weight, bias), None]

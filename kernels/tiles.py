@@ -63,6 +63,14 @@ TILES = {
     "soft_assign_codes_backward": Choices(
         Tile(128, 32, 256, 8, 3), Tile(32, 32, 256, 4, 2), Tile(32, 16, 32, 8, 1)
     ),
+    "soft_assign_weigh": Choices(Tile(128, 128, 64, 8, 3), Tile(64, 128, 32, 4, 3), Tile(32, 128, 32, 8, 2)),
+    "soft_assign_combine": Choices(Tile(64, 128, 64, 4, 4), Tile(64, 128, 32, 4, 4), Tile(64, 64, 32, 4, 3)),
+    "soft_assign_logits_backward": Choices(
+        Tile(64, 128, 64, 4, 3), Tile(64, 64, 32, 4, 3), Tile(64, 64, 32, 8, 2)
+    ),
+    "soft_assign_products_backward": Choices(
+        Tile(128, 128, 64, 8, 3), Tile(64, 128, 32, 4, 3, 2), Tile(64, 64, 16, 8, 2)
+    ),
     "conv_pyramid_stage": Choices(Tile(64, 256, 64, 8, 3), Tile(32, 256, 32, 4, 3), Tile(32, 256, 16, 8, 2)),
     "conv_pyramid_stage_backward": Choices(
         Tile(64, 256, 64, 8, 3), Tile(32, 256, 32, 8, 3), Tile(32, 256, 16, 8, 2)

@@ -44,7 +44,9 @@ def calls(dtype, frames=75, words=15, width=None):
     return {
         "word_gate": ([*gate, mask(frames), mask(words)], ()),
         "codebook_assign": (codes, ()),
-        "soft_assign": (codes, (1.0,)),
+        # Either side of the limit on kept weights, at every length.
+        "soft_assign": ([x(32, min(frames, 256), D), *codes[1:4], mask(min(frames, 256))], (1.0,)),
+        "soft_assign:lean": ([codes[0], x(2**17, D), *codes[2:]], (1.0,)),
         "conv_pyramid": ([x(32, frames, D), x(32, dtype=torch.int64), *stages], ([0, 1, 2, 3],)),
         "normed_linear": mapped(width or 768, 2, False),
         "normed_linear:hidden": mapped(D, 0, True),

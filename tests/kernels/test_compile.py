@@ -31,6 +31,10 @@ WITH_PRODUCTS = {
     "codes_project",
     "codes_backward",
     "codebook_assign_search",
+    "soft_assign_weigh",
+    "soft_assign_combine",
+    "soft_assign_logits_backward",
+    "soft_assign_products_backward",
     "soft_assign_mix",
     "soft_assign_frames_backward",
     "soft_assign_codes_backward",
@@ -44,6 +48,10 @@ WITH_PRODUCTS = {
 NEED_WGMMA = {
     "word_gate_project",
     "codebook_assign_search",
+    "soft_assign_weigh",
+    "soft_assign_combine",
+    "soft_assign_logits_backward",
+    "soft_assign_products_backward",
     "soft_assign_mix",
     "soft_assign_codes_backward",
     "normed_linear_apply",
@@ -66,7 +74,9 @@ def compiled(architecture, dtype, op):
     return kernels
 
 
-@pytest.mark.parametrize("op", [*OPS, pytest.param("normed_linear:hidden", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "op", [*OPS, "soft_assign:lean", pytest.param("normed_linear:hidden", marks=pytest.mark.full)]
+)
 @pytest.mark.parametrize(
     ("architecture", "dtype"),
     [
@@ -88,7 +98,7 @@ def test_the_papers_shapes_fit_and_use_tensor_cores(architecture, dtype, op):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("op", OPS[:5])
+@pytest.mark.parametrize("op", [*OPS[:5], "soft_assign:lean"])
 @pytest.mark.parametrize("target", ["90 float16:24", "90 float16:1024", "80 float16:1024", "80 float32:32"])
 def test_other_widths_fit(target, op):
     architecture, dtype = target.split()

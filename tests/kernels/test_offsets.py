@@ -133,6 +133,7 @@ def test_a_huge_batch(op):
     [
         *((op, {"B": 2**18}) for op in OPS),
         *((op, {"B": 1, "T": 2**26}) for op in OPS[:5]),
+        ("soft_assign", {"B": 2**10, "D": 2**14}),  # the most frames whose weights are kept
         ("word_gate", {"B": 2**10, "T": 4, "N": 2**16}),
         ("word_gate", {"B": 1, "T": 2**16, "N": 2**16}),
         *((op, {"B": 1, "K": 2**26}) for op in ("codebook_assign", "soft_assign")),
