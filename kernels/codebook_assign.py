@@ -10,7 +10,8 @@ from . import blocks
 from .blocks import Pointer
 from .codes import allocate_codes, products, project, project_backward, whole
 from .launch import Kernel, cdiv, floats, padded_width, split, zeroed
-from .tiles import gpu, tile
+from .tiles import Tiles, gpu
+from .tuning import Tuner
 
 _ROWS = 16  # frames a program, in the kernels that only move data
 
@@ -161,13 +162,13 @@ def allocate(inputs: Any, training: bool) -> tuple[list[Tensor], list[Tensor]]:
     return outputs, [*allocate_codes(z, codebook), chosen, floats(z)]
 
 
-def forward(inputs: Any, outputs: list[Tensor], saved: list[Tensor]) -> None:
+def _forward(tiles: Tiles, inputs: Any, outputs: list[Tensor], saved: list[Tensor]) -> None:
     z, codebook, weight, bias, mask = inputs
     codes, norms, chosen, slope = saved
     M, K, D = chosen.numel(), codebook.shape[0], z.shape[2]
-    project(codebook, weight, bias, codes, norms, counts=outputs[4])
+    project(tiles, codebook, weight, bias, codes, norms, counts=outputs[4])
 
-    t = tile("codebook_assign_search", z)
+    t = tiles["codebook_assign_search"]
     t = t._replace(k=padded_width(D) if t.k >= D else min(t.k, 64))
     runs, run = split(K, t.n, min(t.resident * gpu(z.device).processors // cdiv(M, t.m), 8))
     distances, nearest, finished = floats(z, runs, M), chosen.new_empty(runs, M), chosen.new_empty(())
@@ -185,7 +186,9 @@ def forward(inputs: Any, outputs: list[Tensor], saved: list[Tensor]) -> None:
     )
 
 
-def backward(inputs: Any, saved: list[Tensor], grads: Any, needs: list[bool]) -> list[Tensor | None]:
+def _backward(
+    tiles: Tiles, inputs: Any, saved: list[Tensor], grads: Any, needs: list[bool]
+) -> list[Tensor | None]:
     z, codebook, weight, bias, _ = inputs
     codes, _, chosen, slope = saved
     _, d_quantized, d_codebook_loss, d_commitment_loss, _ = grads
@@ -202,4 +205,14 @@ def backward(inputs: Any, saved: list[Tensor], grads: Any, needs: list[bool]) ->
     )
     if d_codes is None:
         return [d_z, None, None, None, None]
-    return [d_z, *project_backward(d_codes, codebook, weight, bias), None]
+    return [d_z, *project_backward(tiles, d_codes, codebook, weight, bias), None]
+
+
+_TUNER = Tuner(
+    allocate,
+    _forward,
+    _backward,
+    axes=("BT", "K", "", "", "BT"),
+    examples=({"B": 64, "T": 75, "K": 1024}, {"B": 4, "T": 7200, "K": 2048}),
+)
+forward, backward = _TUNER.forward, _TUNER.backward

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import blocks
 from .blocks import Block, Pointer
 from .launch import Kernel, cdiv, floats, padded_width
-from .tiles import tile
+from .tiles import Tiles
 
 PADDING = 256  # rows; a multiple of every tile's height and step
 
@@ -134,6 +134,7 @@ def allocate_codes(z: Tensor, codebook: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def project(
+    tiles: Tiles,
     codebook: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -142,18 +143,18 @@ def project(
     counts: Tensor | None = None,
 ) -> None:
     (K, C), D = codebook.shape, codes.shape[1]
-    t = tile("codes_project", codebook)
+    t = tiles["codes_project"]
     t = t._replace(n=min(t.n, padded_width(D)))
     codes_project(padded(K) // t.m, codebook, weight, bias, codes, norms, counts, K, C, D, **t.constants())
 
 
 def project_backward(
-    d_codes: Tensor, codebook: Tensor, weight: Tensor | None, bias: Tensor | None
+    tiles: Tiles, d_codes: Tensor, codebook: Tensor, weight: Tensor | None, bias: Tensor | None
 ) -> list[Tensor | None]:
     K, C = codebook.shape
     D = C if weight is None else weight.shape[0]
     gradients = [x if x is None else torch.empty_like(x) for x in (codebook, weight, bias)]
-    t = tile("codes_backward", codebook)
+    t = tiles["codes_backward"]
     weight_tiles = 0 if weight is None else cdiv(D, t.m) * cdiv(C, t.n)
     bias_tiles = 0 if bias is None else cdiv(D, 8)
     codes_backward(

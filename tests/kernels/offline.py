@@ -1,6 +1,7 @@
 """Compiles the Triton kernels for a GPU that is not there, and reports what each one uses.
 
     python -m tests.kernels.offline 90 float16 [OP...]
+    python -m tests.kernels.offline 90:1 float16 [OP...]      # each kernel's second candidate
 
 The ops run on meta tensors at the papers' shapes, so these are the very specialisations that a GPU gets.
 """
@@ -108,6 +109,10 @@ def resources(kernel):
 
 def main(architecture, dtype, *ops):
     """Prints one JSON line a kernel. `dtype` may end in `:WIDTH`, for another width than the papers'."""
+    architecture, _, nth = architecture.partition(":")
+    for choices in tiles.TILES.values():
+        for candidates in choices:
+            del candidates[: min(int(nth or 0), len(candidates) - 1)]
     dtype, _, width = dtype.partition(":")
     shape = {"dtype": getattr(torch, dtype), "width": int(width) if width else None}
     for op in ops or calls(**shape):

@@ -20,8 +20,8 @@ OPS = (
     "span_topk",
     "temporal_nms",
 )
-# The tiles for sm_80 also serve sm_86 and sm_89, which have 99 KB where it has 163.
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}
+# The first tiles for sm_80 also serve sm_86 and sm_89, which have 99 KB where it has 163.
+SHARED_KB = {"80": 99, "80:1": 163, "80:2": 163, "90": 227, "90:1": 227, "90:2": 227}
 WITH_PRODUCTS = {
     "word_gate_project",
     "word_gate_apply",
@@ -69,7 +69,7 @@ def compiled(architecture, dtype, op):
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     assert kernels
     for kernel in kernels:
-        assert kernel["shared"] <= SHARED_MEMORY[architecture], kernel
+        assert kernel["shared"] <= 1024 * SHARED_KB[str(architecture)], kernel
         assert not kernel["recompiled"], f"a new T or N compiled {op} again"
     return kernels
 
@@ -103,3 +103,12 @@ def test_the_papers_shapes_fit_and_use_tensor_cores(architecture, dtype, op):
 def test_other_widths_fit(target, op):
     architecture, dtype = target.split()
     compiled(int(architecture), dtype, op)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("op", [*OPS[:5], "soft_assign:lean", "normed_linear:hidden"])
+@pytest.mark.parametrize(
+    "target", ["90:1 float16", "90:2 float16", "80:1 float16", "80:2 float16", "80:1 float32"]
+)
+def test_the_other_candidates_compile(target, op):
+    compiled(*target.split(), op)

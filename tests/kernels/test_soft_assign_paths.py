@@ -47,8 +47,12 @@ def path(request, monkeypatch):
         {"K": 140, "dtype": torch.float16},
         {"B": 1, "T": 5, "mask": None, "softness": 1e-7},
         {"B": 1, "T": 5, "mask": "full", "scale": 1e3, "softness": None, "dtype": torch.float16},
+        pytest.param(
+            {**OP.gpu_variants["D256"], "T": 75, "K": 300, "dtype": torch.float16},
+            marks=[pytest.mark.full] * TARGET.interpreted,
+        ),
         *(
-            pytest.param(recipe, marks=[pytest.mark.full] * TARGET.interpreted)
+            pytest.param(recipe, marks=pytest.mark.full)
             for recipe in (
                 {"B": 1, "T": 5, "K": 1031, "mask": "full"},
                 {"B": 2, "T": 150, "mask": "lengths", "dtype": torch.float16},
