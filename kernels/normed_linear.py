@@ -151,7 +151,8 @@ def _moments(
             total += tl.sum(more, 1)
             square += tl.sum(more * more, 1)
     offset = total / (C + E)
-    return pivot + offset, tl.where(real, tl.rsqrt(square / (C + E) - offset * offset + _EPSILON), 0.0)
+    variance = square / (C + E) - offset * offset
+    return pivot + offset, tl.where(real, tl.rsqrt(tl.where(variance < 0, 0.0, variance) + _EPSILON), 0.0)
 
 
 @triton.jit

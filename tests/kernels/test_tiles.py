@@ -10,36 +10,43 @@ from tests.support.targets import Target
 
 pytest.importorskip("triton", reason="needs Triton, which exists only for Linux")
 
+from triton.runtime.errors import OutOfResources
 from vtgfast.kernels import soft_weights, tiles, tuning
 
 TARGET = Target("triton", "cuda" if torch.cuda.is_available() else "cpu")
 SIZES = {
-    "word_gate": {"B": 2, "T": 70, "N": 3, "D": 24},
-    "codebook_assign": {"B": 2, "T": 70, "K": 140, "D": 24},
-    "soft_assign": {"B": 2, "T": 70, "K": 140, "D": 24},
-    "soft_assign:lean": {"B": 2, "T": 70, "K": 140, "D": 24},
-    "conv_pyramid": {"B": 2, "T": 70, "D": 24},
-    "normed_linear": {"B": 2, "T": 23, "C": 70, "D": 24},
+    "word_gate": {"B": 2, "T": 70, "N": 3},
+    "codebook_assign": {"B": 2, "T": 70, "K": 140},
+    "soft_assign": {"B": 2, "T": 70, "K": 140},
+    "soft_assign:lean": {"B": 2, "T": 70, "K": 140},
+    "conv_pyramid": {"B": 2, "T": 70},
+    "normed_linear": {"B": 2, "T": 23, "C": 144},
 }
 pytestmark = TARGET.marks
 
 
 def every_candidate():
+    # The interpreter takes the other GPUs' first tiles, so only here does it see Hopper's.
+    if TARGET.interpreted:
+        yield "hopper", 0, 24
+    # At this width no tile is narrowed.
     for kind in tiles.Choices._fields:
-        for nth in range(3):
-            # The interpreter takes the other GPUs' first tiles, so only here does it see Hopper's.
-            quick = TARGET.interpreted and (kind, nth) == ("hopper", 0)
-            yield pytest.param(kind, nth, marks=[pytest.mark.full] * (not quick))
+        for nth in range(max(len(getattr(choices, kind)) for choices in tiles.TILES.values())):
+            yield pytest.param(kind, nth, 144, marks=pytest.mark.full)
 
 
 @pytest.mark.parametrize("name", SIZES)
-@pytest.mark.parametrize(("kind", "nth"), list(every_candidate()))
-def test_each_candidate_gives_the_reference(name, kind, nth, monkeypatch):
+@pytest.mark.parametrize(("kind", "nth", "width"), list(every_candidate()))
+def test_each_candidate_gives_the_reference(name, kind, nth, width, monkeypatch):
     of_kind = {kernel: getattr(choices, kind) for kernel, choices in tiles.TILES.items()}
     chosen = {kernel: some[min(nth, len(some) - 1)] for kernel, some in of_kind.items()}
     monkeypatch.setattr(tuning, "table", lambda like: chosen)
     if name.endswith(":lean"):
         monkeypatch.setattr(soft_weights, "MOST_BYTES", 0)
     op = importlib.import_module(f"tests.support.ops.{name.partition(':')[0]}").OP
-    with TARGET.forced():
-        check(op, TARGET, dtype=torch.float32 if kind == "single" else torch.float16, **SIZES[name])
+    dtype = torch.float32 if kind == "single" else torch.float16
+    try:
+        with TARGET.forced():
+            check(op, TARGET, dtype=dtype, D=width, **SIZES[name])
+    except OutOfResources:
+        pytest.skip("does not fit this card")

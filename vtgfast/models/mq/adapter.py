@@ -67,9 +67,7 @@ class Adapter(torch.nn.Module):
 
     def map_video(self, tokens: Tensor, mask: Tensor) -> Tensor:
         """One layer's tokens, [B, T, tokens, C], at the model's width."""
-        # The op's reference would multiply in float32, where the modules follow autocast.
-        fused = backends.is_fused("normed_linear", tokens.device, self.scale.dtype, backends.requested())
-        if self.token_pool is None or not (fused or tokens.is_cpu):
+        if self.token_pool is None or not self._op_is_faster(tokens):
             return self.map_video_unfused(tokens, mask)
         hidden = self._fused(0, tokens, extra=time_features(mask) if self.time_features else None, mask=mask)
         return self._fused(4, hidden, relu=True, mask=mask)
@@ -81,6 +79,11 @@ class Adapter(torch.nn.Module):
                 [tokens, time_features(mask)[:, :, None].expand(-1, -1, tokens.shape[2], -1)], 3
             )
         return self.video_map(tokens)
+
+    def _op_is_faster(self, tokens: Tensor) -> bool:
+        """On a GPU, the op's reference would multiply in float32, where the modules follow autocast."""
+        fused = backends.is_fused("normed_linear", tokens.device, self.scale.dtype, backends.requested())
+        return fused or tokens.is_cpu
 
     def _fused(self, first: int, x: Tensor, **options: Any) -> Tensor:
         """The video map's LayerNorm at `first`, with the dropout and linear layer after it."""
