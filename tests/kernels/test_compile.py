@@ -74,20 +74,17 @@ def compiled(architecture, dtype, op):
     return kernels
 
 
-@pytest.mark.parametrize(
-    "op", [*OPS, "soft_assign:lean", pytest.param("normed_linear:hidden", marks=pytest.mark.full)]
-)
-@pytest.mark.parametrize(
-    ("architecture", "dtype"),
-    [
-        (90, "float16"),
-        (80, "bfloat16"),
-        (80, "float32"),
-        pytest.param(90, "bfloat16", marks=pytest.mark.full),
-        pytest.param(90, "float32", marks=pytest.mark.full),
-        pytest.param(80, "float16", marks=pytest.mark.full),
-    ],
-)
+def ops_and_targets():
+    targets = ["90 float16", "80 bfloat16", "80 float32", "90 bfloat16", "90 float32", "80 float16"]
+    quick = {"normed_linear": 1, "soft_assign:lean": 1, "normed_linear:hidden": 0}  # targets without --full
+    for op in dict.fromkeys([*OPS, *quick]):
+        for i, (architecture, dtype) in enumerate(map(str.split, targets)):
+            yield pytest.param(
+                int(architecture), dtype, op, marks=[pytest.mark.full] * (i >= quick.get(op, 3))
+            )
+
+
+@pytest.mark.parametrize(("architecture", "dtype", "op"), list(ops_and_targets()))
 def test_the_papers_shapes_fit_and_use_tensor_cores(architecture, dtype, op):
     for kernel in compiled(architecture, dtype, op):
         hopper = architecture == 90 and dtype != "float32"

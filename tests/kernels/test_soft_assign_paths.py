@@ -90,6 +90,7 @@ def test_weights_are_kept_up_to_64_mib_and_only_for_training(dtype, most):
     assert largest(most, training=False) < 2 * 2**20
 
 
+@pytest.mark.full
 def test_a_dynamic_graph_is_right_on_both_sides_of_the_limit(monkeypatch):
     monkeypatch.setattr(soft_weights, "MOST_BYTES", 3 * 6 * 128 * 4)
     cases = [OP.case(T=frames) for frames in (6, 7)]
