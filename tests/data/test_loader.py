@@ -69,6 +69,7 @@ def threads():
 def test_each_row_is_its_crop_and_its_words(tmp_path, monkeypatch, shape, way, device):
     if way != "inline":
         monkeypatch.setattr(loader, "LARGE_BYTES", 0)
+        monkeypatch.setattr(cache, "MAPPED_BYTES", 500)
     if "files" in way:
         monkeypatch.setattr(cache, "CACHE_BYTES", 0)
     data, arrays = dataset(tmp_path, **shape)

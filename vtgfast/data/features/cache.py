@@ -8,12 +8,14 @@ import math
 import mmap
 import shutil
 import tempfile
+import threading
 import weakref
 from typing import NamedTuple
 
 import numpy as np
 
 CACHE_BYTES = 2 << 30
+MAPPED_BYTES = 1 << 20  # below this, a copy costs less than a map
 
 
 class _Entry(NamedTuple):
@@ -28,6 +30,7 @@ class Cache:
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
         self._used = self._room = 0
+        self._lock = threading.Lock()  # readers share the file's position
         with contextlib.suppress(OSError):
             self._file = tempfile.TemporaryFile(prefix="vtgfast-", buffering=0)  # noqa: SIM115
             weakref.finalize(self, self._file.close)
@@ -45,20 +48,25 @@ class Cache:
         self._entries[key] = entry._replace(shape=(entry.shape[0] + len(rows), *entry.shape[1:]))
         return True
 
-    def read(self, key: str, start: int, stop: int) -> np.ndarray:
-        """Read-only. Mapped anew for each read, so that the pages leave the process with the array."""
+    def read(self, key: str, start: int, stop: int, *, may_map: bool = False) -> np.ndarray:
+        """With `may_map`, large rows are a read-only map, which keeps a file open while the array lives."""
         offset, (length, *row), dtype = self._entries[key]
-        shape = min(stop, length) - start, *row
-        page, skip = divmod(offset + start * math.prod(row) * dtype.itemsize, mmap.ALLOCATIONGRANULARITY)
-        if not (size := math.prod(shape) * dtype.itemsize):
-            return np.empty(shape, dtype)
-        mapped = mmap.mmap(
-            self._file.fileno(),
-            skip + size,
-            access=mmap.ACCESS_READ,
-            offset=page * mmap.ALLOCATIONGRANULARITY,
-        )
-        return np.ndarray(shape, dtype, mapped, skip)
+        shape, offset = (min(stop, length) - start, *row), offset + start * math.prod(row) * dtype.itemsize
+        if may_map and (size := math.prod(shape) * dtype.itemsize) >= MAPPED_BYTES:
+            skip = offset % mmap.ALLOCATIONGRANULARITY
+            mapped = mmap.mmap(
+                self._file.fileno(), skip + size, access=mmap.ACCESS_READ, offset=offset - skip
+            )
+            return np.ndarray(shape, dtype, mapped, skip)
+        rows = np.empty(shape, dtype)
+        rest = rows.reshape(-1).view(np.uint8).data
+        with self._lock:
+            self._file.seek(offset)
+            while rest:
+                if not (count := self._file.readinto(rest)):
+                    raise OSError("the temporary file of features was cut short")
+                rest = rest[count:]
+        return rows
 
     def _write(self, rows: np.ndarray) -> bool:
         if self._used + rows.nbytes > self._room:

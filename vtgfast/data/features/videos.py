@@ -159,7 +159,7 @@ class VideoFeatures:
 
     def _read_stored(self, vid: str, start: int, stop: int) -> np.ndarray:
         if self._cache is not None and vid in self._cache:
-            return self._cache.read(vid, start, stop)
+            return self._cache.read(vid, start, stop, may_map=True)
         with self._streams.open(vid) as video:
             if video.length != self._stored_lengths[vid]:
                 raise InputError(f"{video.streams[0].place}: the file changed while it was in use")

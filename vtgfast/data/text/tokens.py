@@ -51,7 +51,7 @@ class Tokens:
 
     def read(self, query: Query, max_words: int) -> np.ndarray:
         if (key := self._key(query)) in self._cache:
-            return self._cache.read(key, 0, max_words).copy()  # each map keeps a file open
+            return self._cache.read(key, 0, max_words)
         return (self._in_memory[key] if self._reread is None else self._reread(query))[:max_words]
 
     def _key(self, query: Query) -> str:
