@@ -118,7 +118,7 @@ def test_the_same_wheel_with_another_torch(wheel, environment, version):
         environment.pip("install", "--no-compile", wheel, f"torch=={version}", "hypothesis", "pytest")
         assert assert_complete(environment)["versions"]["torch"].startswith(version)
         copy_source(environment.cwd, only=("tests/", "pyproject.toml"))
-        runs = (f"tests/training/test_{name}.py" for name in ("resume", "distributed", "stored_runs"))
+        runs = "tests/training/test_resume.py", "tests/training/test_distributed.py", "tests/runs"
         tests = (
             "tests/ops",
             "tests/cpu",
