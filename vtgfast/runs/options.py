@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 import numpy as np
 
+from vtgfast.utils import limits
 from vtgfast.utils.bounds import MAX_FLOAT, MAX_INT
 from vtgfast.utils.errors import InputError
 from vtgfast.utils.phrases import brief
@@ -52,6 +53,8 @@ def flatten(
     table: Mapping[str, Any], leaves: Container[str] = (), prefix: str = ""
 ) -> Iterator[tuple[str, Any]]:
     """The dotted keys of nested tables, with their values. The value of one of the `leaves` stays whole."""
+    if prefix.count(".") > limits.NESTING:
+        raise InputError(f"the tables are nested too deeply; the limit is {limits.NESTING} levels")
     for name, value in table.items():
         if isinstance(value, Mapping) and value != _NONE and prefix + name not in leaves:
             yield from flatten(value, leaves, f"{prefix}{name}.")

@@ -21,7 +21,7 @@ from vtgfast.models import ModelOptions, SpanOptions
 from vtgfast.models.families import find_family, register_family
 from vtgfast.runs import options
 from vtgfast.utils.bounds import BelowOne, Count, NonNegativeFloat, PositiveFloat, PositiveInt
-from vtgfast.utils.errors import InputError
+from vtgfast.utils.errors import InputError, located
 from vtgfast.utils.paths import PathLike
 from vtgfast.utils.phrases import brief, suggest
 from vtgfast.utils.stored import require_version
@@ -228,10 +228,8 @@ def parse_setting(setting: str) -> tuple[str, Any]:
 
 
 def _from(source: str, table: Mapping[str, Any], leaves: Container[str] = ()) -> Entries:
-    try:
+    with located(source):
         return {key: (value, source) for key, value in options.flatten(table, leaves)}
-    except RecursionError:
-        raise InputError(f"{source}: the tables are nested too deeply") from None
 
 
 def _read(recipe: PathLike) -> list[Table]:
