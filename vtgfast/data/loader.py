@@ -45,9 +45,8 @@ class Loader:
         self._least_frames = options.max_frames if options.pad else 1
         self._most_frames = max(self._least_frames, min(options.max_frames, int(dataset.lengths.max())))
         self._most_windows = max(len(query.windows) for query in dataset.queries)
-        needed = ResidentData.bytes_for(dataset) if room else 1
-        self.resident_bytes = needed if needed <= room else 0
-        self._resident = ResidentData(dataset, device) if self.resident_bytes else None
+        self._resident = ResidentData.upload(dataset, device, room) if room else None
+        self.resident_bytes = self._resident.size if self._resident else 0
         self._spare: collections.deque[np.ndarray] = collections.deque()
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 

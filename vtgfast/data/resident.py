@@ -11,27 +11,28 @@ from vtgfast.data.dataset import Crop, Dataset
 
 
 class ResidentData:
-    def __init__(self, dataset: Dataset, device: torch.device) -> None:
-        videos, step = dataset.videos, dataset.videos.options.max_frames
-        firsts, self._videos = _distinct_videos(dataset)
-        self._frames = _Table(dataset.lengths[firsts], videos.frame_shape, videos.dtype, device)
-        for number, (query, length) in enumerate(
-            zip(firsts.tolist(), self._frames.lengths.tolist(), strict=True)
-        ):
-            for start in range(0, length, step):
-                self._frames.write(
-                    number, start, dataset.frames(Crop(query, start, min(start + step, length)))
-                )
-        self._words = _Table(_word_counts(dataset), dataset.sentences[0].shape[1:], torch.float32, device)
-        for index in range(len(dataset)):
-            self._words.write(index, 0, dataset.sentences[index])
+    def __init__(self, frames: "_Table", words: "_Table", videos: np.ndarray, size: int) -> None:
+        """`videos` has each query's array among the `frames`. `size` is in bytes."""
+        self._frames, self._words, self._videos, self.size = frames, words, videos, size
 
-    @staticmethod
-    def bytes_for(dataset: Dataset) -> int:
-        frames, words = dataset.lengths[_distinct_videos(dataset)[0]].sum(), _word_counts(dataset).sum()
-        return int(frames) * dataset.videos.frame_bytes + int(words) * 4 * math.prod(
-            dataset.sentences[0].shape[1:]
-        )
+    @classmethod
+    def upload(cls, dataset: Dataset, device: torch.device, room: int) -> "ResidentData | None":
+        """None if it would take more than `room` bytes."""
+        videos, step = dataset.videos, dataset.videos.options.max_frames
+        firsts, places = _distinct_videos(dataset)
+        lengths, word_shape = dataset.lengths[firsts], dataset.sentences[0].shape[1:]
+        counts = np.array([len(dataset.sentences[index]) for index in range(len(dataset))], dtype=np.int64)
+        size = int(lengths.sum()) * videos.frame_bytes + int(counts.sum()) * 4 * math.prod(word_shape)
+        if size > room:
+            return None
+        frames = _Table(lengths, videos.frame_shape, videos.dtype, device)
+        for number, (query, length) in enumerate(zip(firsts.tolist(), lengths.tolist(), strict=True)):
+            for start in range(0, length, step):
+                frames.write(number, start, dataset.frames(Crop(query, start, min(start + step, length))))
+        words = _Table(counts, word_shape, torch.float32, device)
+        for index in range(len(dataset)):
+            words.write(index, 0, dataset.sentences[index])
+        return cls(frames, words, places, size)
 
     def gather(
         self, crops: Sequence[Crop], frame_count: Callable[[int], int], word_count: Callable[[int], int]
@@ -77,7 +78,3 @@ def _distinct_videos(dataset: Dataset) -> tuple[np.ndarray, np.ndarray]:
     return np.unique(
         [firsts.setdefault(q.vid, index) for index, q in enumerate(dataset.queries)], return_inverse=True
     )
-
-
-def _word_counts(dataset: Dataset) -> np.ndarray:
-    return np.array([len(dataset.sentences[index]) for index in range(len(dataset))], dtype=np.int64)

@@ -127,7 +127,7 @@ def load_recipe(recipe: PathLike | Recipe, settings: Mapping[str, Any] | None = 
     tables: list[Table]
     if isinstance(recipe, Recipe):
         tables = [("recipe", recipe_keys(recipe) | {"model.family": register_family(recipe.model)})]
-        options.require_same_classes(recipe, _defaults(_merge(tables)))
+        options.require_same_classes(recipe, _defaults(_from(*tables[0])))
     else:
         tables = _read(recipe)
     entries = _merge([*tables, ("--set", settings or {})])

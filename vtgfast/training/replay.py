@@ -34,7 +34,6 @@ Capture = Callable[[Callable[[], Results]], Callable[[], Results]]
 @dataclasses.dataclass
 class _Graph:
     batches: list[Batch]  # what it reads
-    inputs: list[Tensor]  # their tensors
     replay: Callable[[], Results]
     checked: bool = False
 
@@ -53,10 +52,9 @@ class Replayer:
         self.replays = 0
 
     def __call__(self, batches: Sequence[Batch], shares: Sequence[float]) -> Results:
-        fields = [field for batch in batches for field in _tensors(batch).items()]
-        key = *shares, *((name, x.shape, x.dtype) for name, x in fields)
+        key = *shares, *((name, x.shape, x.dtype) for batch in batches for name, x in _tensors(batch).items())
         if graph := self._graphs.get(key):
-            _copy(graph.inputs, [x for _, x in fields])
+            _copy_batches(graph.batches, batches)
             if graph.checked:
                 self.replays += 1
                 return {name: x.clone() for name, x in graph.replay().items()}
@@ -90,12 +88,11 @@ class Replayer:
                 name: self._buffer((index, name), x, device) for name, x in _tensors(batch).items()
             }
             fixed.append(dataclasses.replace(batch, **buffers))
-        inputs = [x for batch in fixed for x in _tensors(batch).values()]
-        _copy(inputs, [x for batch in batches for x in _tensors(batch).values()])
+        _copy_batches(fixed, batches)
         results = self._step(fixed, shares)  # which compiles, tunes and allocates what a capture may not
         self._attributes, draws = _attributes(self._model), _host_draws(device)
         try:
-            self._graphs[key] = _Graph(fixed, inputs, self._capture(lambda: self._step(fixed, shares)))
+            self._graphs[key] = _Graph(fixed, self._capture(lambda: self._step(fixed, shares)))
         except Exception as error:
             self._stop(_reason(error))
         self.check_attributes()
@@ -110,7 +107,7 @@ class Replayer:
         replayed = {name: x.clone() for name, x in graph.replay().items()}
         changes = before.changes()
         before.restore()
-        _copy(graph.inputs, [x for batch in batches for x in _tensors(batch).values()])
+        _copy_batches(graph.batches, batches)
         results = self._step(graph.batches, shares)
         graph.checked = True
         if name := _first_difference(
@@ -168,6 +165,11 @@ class _Snapshot:
 
 def _tensors(batch: Batch) -> dict[str, Tensor]:
     return {name: value for name, value in vars(batch).items() if isinstance(value, Tensor)}
+
+
+def _copy_batches(targets: Sequence[Batch], sources: Sequence[Batch]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        _copy(list(_tensors(target).values()), list(_tensors(source).values()))
 
 
 @torch.no_grad()
