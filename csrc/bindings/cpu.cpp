@@ -4,6 +4,7 @@
 #include <new>
 #include <numeric>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 #include "bindings/tensor.h"
@@ -14,17 +15,25 @@ namespace {
 
 namespace py = pybind11;
 
+template <typename Element>
+constexpr Dtype kDtype = std::is_same_v<Element, cpu::BFloat16> ? Dtype::kBFloat16 : Dtype::kFloat32;
+
 Tensor floats(const char* name, py::handle capsule, Shape shape) {
   return Tensor(name, capsule, Device::kCpu, Dtype::kFloat32, shape);
 }
 
+template <typename Element>
+Tensor elements(const char* name, py::handle capsule, Shape shape) {
+  return Tensor(name, capsule, Device::kCpu, kDtype<Element>, shape);
+}
+
 template <typename Element = float>
-Element* data(const char* name, py::handle capsule, Shape shape, Dtype dtype = Dtype::kFloat32) {
+Element* data(const char* name, py::handle capsule, Shape shape, Dtype dtype = kDtype<Element>) {
   return Tensor(name, capsule, Device::kCpu, dtype, shape).data<Element>();
 }
 
 template <typename Element = float>
-Element* data_or_null(const char* name, py::handle capsule, Shape shape, Dtype dtype = Dtype::kFloat32) {
+Element* data_or_null(const char* name, py::handle capsule, Shape shape, Dtype dtype = kDtype<Element>) {
   return Tensor::optional(name, capsule, Device::kCpu, dtype, shape).data<Element>();
 }
 
@@ -66,11 +75,9 @@ void require_elements(const char* name, const Tensor& tensor) {
   if (tensor.numel() == 0) throw py::value_error(std::string(name) + " must not be empty");
 }
 
-template <typename Call>
-void run(int threads, const Call& call) {
+template <typename Table, typename Call>
+void run_on(const Table& kernels, int threads, const Call& call) {
   if (threads < 1) throw py::value_error("threads must be at least 1");
-  // The GIL keeps the environment still while VTGFAST_ISA is read.
-  const cpu::Kernels& kernels = *cpu::instruction_set().kernels;
   try {
     const py::gil_scoped_release released;
     call(kernels);
@@ -80,12 +87,50 @@ void run(int threads, const Call& call) {
   }
 }
 
-cpu::WordGate unpack_word_gate(const py::tuple& inputs, const py::tuple& saved, bool training) {
+// The GIL keeps the environment still while VTGFAST_ISA is read.
+template <typename Call>
+void run(int threads, const Call& call) {
+  run_on(*cpu::instruction_set().kernels, threads, call);
+}
+
+template <typename Element, typename Call>
+void run_products(int threads, const Call& call) {
+  const cpu::InstructionSet& set = cpu::instruction_set();
+  if constexpr (std::is_same_v<Element, float>) {
+    run_on(*set.float32, threads, call);
+  } else {
+    if (!set.bfloat16) throw py::type_error(std::string(set.name) + " has no bfloat16 products");
+    run_on(*set.bfloat16, threads, call);
+  }
+}
+
+// The kernel gets a copy of `prepared`, so that threads which share a frozen module meet only under the GIL.
+template <typename Element, typename Op, typename Call>
+void run_prepared(Op& op, cpu::Prepared* prepared, bool training, int threads, const Call& call) {
+  if (prepared && training) throw py::value_error("prepared weights are for inference alone");
+  cpu::Prepared own = prepared ? *prepared : cpu::Prepared{};
+  op.prepared = prepared ? &own : nullptr;
+  run_products<Element>(threads, call);
+  if (prepared) *prepared = std::move(own);
+}
+
+// Binds `as_float32`, and in its place `as_bfloat16` where input `deciding` is of that type.
+template <typename... Rest>
+auto by_dtype(void (*as_float32)(const py::tuple&, Rest...), void (*as_bfloat16)(const py::tuple&, Rest...),
+              size_t deciding = 0) {
+  return [=](const py::tuple& inputs, Rest... rest) {
+    const bool narrow = deciding < inputs.size() && Tensor::holds(inputs[deciding], Dtype::kBFloat16);
+    (narrow ? as_bfloat16 : as_float32)(inputs, rest...);
+  };
+}
+
+template <typename Element>
+cpu::WordGateOf<Element> unpack_word_gate(const py::tuple& inputs, const py::tuple& saved, bool training) {
   require_count("inputs", inputs, 10);
   require_count("saved", saved, training ? 3 : 0);
-  const Tensor frames = floats("frames", inputs[0], {kAny, kAny, kAny});
+  const Tensor frames = elements<Element>("frames", inputs[0], {kAny, kAny, kAny});
   const int64_t batch = frames.size(0), frame_count = frames.size(1), width = frames.size(2);
-  const Tensor words = floats("words", inputs[1], {batch, kAny, kAny});
+  const Tensor words = elements<Element>("words", inputs[1], {batch, kAny, kAny});
   const int64_t word_count = words.size(1), word_width = words.size(2);
   require_elements("frames", frames);
   require_elements("words", words);
@@ -94,14 +139,14 @@ cpu::WordGate unpack_word_gate(const py::tuple& inputs, const py::tuple& saved, 
           word_count,
           width,
           word_width,
-          frames.data<float>(),
-          words.data<float>(),
-          data("w_v", inputs[2], {width, width}),
-          data("w_q", inputs[3], {width, word_width}),
-          data("b", inputs[4], {width}),
-          data("p", inputs[5], {width}),
-          data("w_g", inputs[6], {width, word_width}),
-          data_or_null("b_g", inputs[7], {width}),
+          frames.data<Element>(),
+          words.data<Element>(),
+          data<Element>("w_v", inputs[2], {width, width}),
+          data<Element>("w_q", inputs[3], {width, word_width}),
+          data<Element>("b", inputs[4], {width}),
+          data<Element>("p", inputs[5], {width}),
+          data<Element>("w_g", inputs[6], {width, word_width}),
+          data_or_null<Element>("b_g", inputs[7], {width}),
           mask_or_null("frame_mask", inputs[8], {batch, frame_count}),
           mask_or_null("word_mask", inputs[9], {batch, word_count}),
           training ? data("frame_terms", saved[0], {batch, frame_count, width}) : nullptr,
@@ -109,22 +154,26 @@ cpu::WordGate unpack_word_gate(const py::tuple& inputs, const py::tuple& saved, 
           training ? data("attention", saved[2], {batch, frame_count, word_count}) : nullptr};
 }
 
+template <typename Element>
 void word_gate_forward(const py::tuple& inputs, const py::tuple& outputs, const py::tuple& saved,
-                       int threads) {
-  const cpu::WordGate op = unpack_word_gate(inputs, saved, !saved.empty());
+                       cpu::Prepared* prepared, int threads) {
+  cpu::WordGateOf<Element> op = unpack_word_gate<Element>(inputs, saved, !saved.empty());
   require_count("outputs", outputs, 1);
-  float* output = data("output", outputs[0], {op.batch, op.frame_count, op.width});
-  run(threads, [&](const cpu::Kernels& kernels) { kernels.word_gate_forward(op, output, threads); });
+  Element* output = data<Element>("output", outputs[0], {op.batch, op.frame_count, op.width});
+  run_prepared<Element>(op, prepared, !saved.empty(), threads,
+                        [&](const auto& kernels) { kernels.word_gate_forward(op, output, threads); });
 }
 
+template <typename Element>
 void word_gate_backward(const py::tuple& inputs, const py::tuple& saved, const py::tuple& upstream,
                         const py::tuple& grads, int threads) {
-  const cpu::WordGate op = unpack_word_gate(inputs, saved, true);
+  const cpu::WordGateOf<Element> op = unpack_word_gate<Element>(inputs, saved, true);
   require_count("upstream", upstream, 1);
   require_count("grads", grads, 8);
-  const float* grad_output = data("grad_output", upstream[0], {op.batch, op.frame_count, op.width});
-  const cpu::WordGateGradients targets{
-      data_or_null("grad_frames", grads[0], {op.batch, op.frame_count, op.width}),
+  const Element* grad_output =
+      data<Element>("grad_output", upstream[0], {op.batch, op.frame_count, op.width});
+  const cpu::WordGateGradientsOf<Element> targets{
+      data_or_null<Element>("grad_frames", grads[0], {op.batch, op.frame_count, op.width}),
       data_or_null("grad_words", grads[1], {op.batch, op.word_count, op.word_width}),
       data_or_null("grad_w_v", grads[2], {op.width, op.width}),
       data_or_null("grad_w_q", grads[3], {op.width, op.word_width}),
@@ -132,19 +181,21 @@ void word_gate_backward(const py::tuple& inputs, const py::tuple& saved, const p
       data_or_null("grad_p", grads[5], {op.width}),
       data_or_null("grad_w_g", grads[6], {op.width, op.word_width}),
       data_or_null("grad_b_g", grads[7], {op.width})};
-  run(threads,
-      [&](const cpu::Kernels& kernels) { kernels.word_gate_backward(op, grad_output, targets, threads); });
+  run_products<Element>(
+      threads, [&](const auto& kernels) { kernels.word_gate_backward(op, grad_output, targets, threads); });
 }
 
-cpu::BiLstm unpack_bilstm(const py::tuple& inputs, const py::tuple& saved, bool training) {
+template <typename Element>
+cpu::BiLstmOf<Element> unpack_bilstm(const py::tuple& inputs, const py::tuple& saved, bool training) {
   require_count("inputs", inputs, 11);
   require_count("saved", saved, training ? 4 : 0);
-  const Tensor x = floats("x", inputs[0], {kAny, kAny, kAny}), w_hh = floats("w_hh", inputs[3], {kAny, kAny});
+  const Tensor x = elements<Element>("x", inputs[0], {kAny, kAny, kAny}),
+               w_hh = elements<Element>("w_hh", inputs[3], {kAny, kAny});
   require_elements("x", x);
   require_elements("w_hh", w_hh);
-  cpu::BiLstm op{};
+  cpu::BiLstmOf<Element> op{};
   op.batch = x.size(0), op.frame_count = x.size(1), op.width = x.size(2), op.hidden = w_hh.size(1);
-  op.x = x.data<float>();
+  op.x = x.data<Element>();
   op.x_rows = op.batch * op.frame_count;
   if (!inputs[10].is_none()) {
     const Tensor source("source", inputs[10], Device::kCpu, Dtype::kInt64, {kAny, kAny});
@@ -155,10 +206,10 @@ cpu::BiLstm unpack_bilstm(const py::tuple& inputs, const py::tuple& saved, bool 
   op.lengths = lengths_or_null(inputs[1], op.batch, op.frame_count);
   for (size_t direction = 0; direction < 2; ++direction) {
     const size_t first = 2 + 4 * direction;
-    op.w_ih[direction] = data("w_ih", inputs[first], {4 * op.hidden, op.width});
-    op.w_hh[direction] = data("w_hh", inputs[first + 1], {4 * op.hidden, op.hidden});
-    op.b_ih[direction] = data("b_ih", inputs[first + 2], {4 * op.hidden});
-    op.b_hh[direction] = data("b_hh", inputs[first + 3], {4 * op.hidden});
+    op.w_ih[direction] = data<Element>("w_ih", inputs[first], {4 * op.hidden, op.width});
+    op.w_hh[direction] = data<Element>("w_hh", inputs[first + 1], {4 * op.hidden, op.hidden});
+    op.b_ih[direction] = data<Element>("b_ih", inputs[first + 2], {4 * op.hidden});
+    op.b_hh[direction] = data<Element>("b_hh", inputs[first + 3], {4 * op.hidden});
     if (!training) continue;
     op.gates[direction] = data("gates", saved[direction], {op.batch, op.frame_count, 4 * op.hidden});
     op.cells[direction] = data("cells", saved[2 + direction], {op.batch, op.frame_count, op.hidden});
@@ -166,34 +217,40 @@ cpu::BiLstm unpack_bilstm(const py::tuple& inputs, const py::tuple& saved, bool 
   return op;
 }
 
-void bilstm_forward(const py::tuple& inputs, const py::tuple& outputs, const py::tuple& saved, int threads) {
-  const cpu::BiLstm op = unpack_bilstm(inputs, saved, !saved.empty());
+template <typename Element>
+void bilstm_forward(const py::tuple& inputs, const py::tuple& outputs, const py::tuple& saved,
+                    cpu::Prepared* prepared, int threads) {
+  cpu::BiLstmOf<Element> op = unpack_bilstm<Element>(inputs, saved, !saved.empty());
   require_count("outputs", outputs, 3);
-  const cpu::BiLstmResults<float> results{
-      data("output", outputs[0], {op.batch, op.frame_count, 2 * op.hidden}),
-      data("h_n", outputs[1], {2, op.batch, op.hidden}), data("c_n", outputs[2], {2, op.batch, op.hidden})};
-  run(threads, [&](const cpu::Kernels& kernels) { kernels.bilstm_forward(op, results, threads); });
+  const cpu::BiLstmResults<Element> results{
+      data<Element>("output", outputs[0], {op.batch, op.frame_count, 2 * op.hidden}),
+      data<Element>("h_n", outputs[1], {2, op.batch, op.hidden}),
+      data<Element>("c_n", outputs[2], {2, op.batch, op.hidden})};
+  run_prepared<Element>(op, prepared, !saved.empty(), threads,
+                        [&](const auto& kernels) { kernels.bilstm_forward(op, results, threads); });
 }
 
+template <typename Element>
 void bilstm_backward(const py::tuple& inputs, const py::tuple& saved, const py::tuple& upstream,
                      const py::tuple& grads, int threads) {
-  const cpu::BiLstm op = unpack_bilstm(inputs, saved, true);
+  const cpu::BiLstmOf<Element> op = unpack_bilstm<Element>(inputs, saved, true);
   require_count("upstream", upstream, 3);
   require_count("grads", grads, 7);
-  const cpu::BiLstmResults<const float> given{
-      data_or_null("grad_output", upstream[0], {op.batch, op.frame_count, 2 * op.hidden}),
-      data_or_null("grad_h_n", upstream[1], {2, op.batch, op.hidden}),
-      data_or_null("grad_c_n", upstream[2], {2, op.batch, op.hidden})};
-  const Tensor x = floats("x", inputs[0], {kAny, kAny, kAny});
-  cpu::BiLstmGradients targets{};
-  targets.x = data_or_null("grad_x", grads[0], {x.size(0), x.size(1), op.width});
+  const cpu::BiLstmResults<const Element> given{
+      data_or_null<Element>("grad_output", upstream[0], {op.batch, op.frame_count, 2 * op.hidden}),
+      data_or_null<Element>("grad_h_n", upstream[1], {2, op.batch, op.hidden}),
+      data_or_null<Element>("grad_c_n", upstream[2], {2, op.batch, op.hidden})};
+  const Tensor x = elements<Element>("x", inputs[0], {kAny, kAny, kAny});
+  cpu::BiLstmGradientsOf<Element> targets{};
+  targets.x = data_or_null<Element>("grad_x", grads[0], {x.size(0), x.size(1), op.width});
   for (size_t direction = 0; direction < 2; ++direction) {
     const size_t first = 1 + 3 * direction;
     targets.w_ih[direction] = data_or_null("grad_w_ih", grads[first], {4 * op.hidden, op.width});
     targets.w_hh[direction] = data_or_null("grad_w_hh", grads[first + 1], {4 * op.hidden, op.hidden});
     targets.bias[direction] = data_or_null("grad_bias", grads[first + 2], {4 * op.hidden});
   }
-  run(threads, [&](const cpu::Kernels& kernels) { kernels.bilstm_backward(op, given, targets, threads); });
+  run_products<Element>(threads,
+                        [&](const auto& kernels) { kernels.bilstm_backward(op, given, targets, threads); });
 }
 
 cpu::SpanSearch unpack_search(const py::tuple& inputs, py::handle max_length, bool strict) {
@@ -254,12 +311,15 @@ void temporal_nms(const py::tuple& inputs, const py::tuple& outputs, float iou, 
 }
 
 // Nothing is saved at inference. Otherwise the codes come first.
-cpu::Codebook unpack_codebook(const py::tuple& inputs, const py::tuple& saved, size_t saved_count) {
+template <typename Element>
+cpu::CodebookOf<Element> unpack_codebook(const py::tuple& inputs, const py::tuple& saved,
+                                         size_t saved_count) {
   require_count("saved", saved, saved_count);
   require_count("inputs", inputs, 5);
-  const Tensor z = floats("z", inputs[0], {kAny, kAny, kAny});
+  const Tensor z = elements<Element>("z", inputs[0], {kAny, kAny, kAny});
   const int64_t batch = z.size(0), frame_count = z.size(1), width = z.size(2);
-  const Tensor codebook = floats("codebook", inputs[1], {kAny, inputs[2].is_none() ? width : kAny});
+  const Tensor codebook =
+      elements<Element>("codebook", inputs[1], {kAny, inputs[2].is_none() ? width : kAny});
   const int64_t code_count = codebook.size(0), code_width = codebook.size(1);
   require_elements("z", z);
   require_elements("codebook", codebook);
@@ -269,54 +329,65 @@ cpu::Codebook unpack_codebook(const py::tuple& inputs, const py::tuple& saved, s
           width,
           code_count,
           code_width,
-          z.data<float>(),
-          codebook.data<float>(),
-          data_or_null("weight", inputs[2], {width, code_width}),
-          data_or_null("bias", inputs[3], {width}),
+          z.data<Element>(),
+          codebook.data<Element>(),
+          data_or_null<Element>("weight", inputs[2], {width, code_width}),
+          data_or_null<Element>("bias", inputs[3], {width}),
           mask_or_null("mask", inputs[4], {batch, frame_count}),
           saved_count ? data("codes", saved[0], {code_count, width}) : nullptr};
 }
 
-cpu::CodebookGradients unpack_gradients(const cpu::Codebook& op, const py::tuple& grads) {
+template <typename Element>
+cpu::CodebookGradientsOf<Element> unpack_gradients(const cpu::CodebookOf<Element>& op,
+                                                   const py::tuple& grads) {
   require_count("grads", grads, 4);
-  return {data_or_null("grad_z", grads[0], {op.batch, op.frame_count, op.width}),
+  return {data_or_null<Element>("grad_z", grads[0], {op.batch, op.frame_count, op.width}),
           data_or_null("grad_codebook", grads[1], {op.code_count, op.code_width}),
           data_or_null("grad_weight", grads[2], {op.width, op.code_width}),
           data_or_null("grad_bias", grads[3], {op.width})};
 }
 
+template <typename Element>
 void codebook_assign_forward(const py::tuple& inputs, const py::tuple& outputs, const py::tuple& saved,
-                             int threads) {
+                             cpu::Prepared* prepared, int threads) {
   require_count("outputs", outputs, 5);
-  const cpu::Codebook op = unpack_codebook(inputs, saved, saved.empty() ? 0 : 1);
-  const cpu::Assignment out{data<int64_t>("indices", outputs[0], {op.batch, op.frame_count}, Dtype::kInt64),
-                            data("quantized", outputs[1], {op.batch, op.frame_count, op.width}),
-                            data("codebook_loss", outputs[2], {}), data("commitment_loss", outputs[3], {}),
-                            data<int64_t>("counts", outputs[4], {op.code_count}, Dtype::kInt64)};
-  run(threads, [&](const cpu::Kernels& kernels) { kernels.codebook_assign_forward(op, out, threads); });
+  cpu::CodebookOf<Element> op = unpack_codebook<Element>(inputs, saved, saved.empty() ? 0 : 1);
+  const cpu::AssignmentOf<Element> out{
+      data<int64_t>("indices", outputs[0], {op.batch, op.frame_count}, Dtype::kInt64),
+      data<Element>("quantized", outputs[1], {op.batch, op.frame_count, op.width}),
+      data("codebook_loss", outputs[2], {}), data("commitment_loss", outputs[3], {}),
+      data<int64_t>("counts", outputs[4], {op.code_count}, Dtype::kInt64)};
+  run_prepared<Element>(op, prepared, !saved.empty(), threads,
+                        [&](const auto& kernels) { kernels.codebook_assign_forward(op, out, threads); });
 }
 
+template <typename Element>
 void codebook_assign_backward(const py::tuple& inputs, const py::tuple& saved, const py::tuple& upstream,
                               const py::tuple& grads, int threads) {
-  const cpu::Codebook op = unpack_codebook(inputs, saved, 2);
+  const cpu::CodebookOf<Element> op = unpack_codebook<Element>(inputs, saved, 2);
   require_count("upstream", upstream, 3);
   const int64_t* indices = data<int64_t>("indices", saved[1], {op.batch, op.frame_count}, Dtype::kInt64);
   require_between("indices", indices, op.batch * op.frame_count, -1, op.code_count - 1);
-  const cpu::AssignmentGradients given{
-      data_or_null("grad_quantized", upstream[0], {op.batch, op.frame_count, op.width}),
+  const cpu::AssignmentGradientsOf<Element> given{
+      data_or_null<Element>("grad_quantized", upstream[0], {op.batch, op.frame_count, op.width}),
       data_or_null("grad_codebook_loss", upstream[1], {}),
       data_or_null("grad_commitment_loss", upstream[2], {})};
-  const cpu::CodebookGradients targets = unpack_gradients(op, grads);
-  run(threads, [&](const cpu::Kernels& kernels) {
+  const cpu::CodebookGradientsOf<Element> targets = unpack_gradients(op, grads);
+  run_products<Element>(threads, [&](const auto& kernels) {
     kernels.codebook_assign_backward(op, indices, given, targets, threads);
   });
 }
 
-cpu::SoftAssign unpack_soft_assign(const py::tuple& inputs, const py::tuple& saved, double temperature,
-                                   bool training) {
+template <typename Element>
+cpu::SoftAssignOf<Element> unpack_soft_assign(const py::tuple& inputs, const py::tuple& saved,
+                                              double temperature, bool training) {
   if (!(temperature > 0)) throw py::value_error("temperature must be positive");
-  cpu::SoftAssign op{
-      unpack_codebook(inputs, saved, training ? 5 : 0), temperature, nullptr, nullptr, nullptr, nullptr};
+  cpu::SoftAssignOf<Element> op{unpack_codebook<Element>(inputs, saved, training ? 5 : 0),
+                                temperature,
+                                nullptr,
+                                nullptr,
+                                nullptr,
+                                nullptr};
   if (!training) return op;
   const Shape lists{op.batch, op.frame_count, cpu::kMostListed};
   op.list_sizes = data<int32_t>("list_sizes", saved[1], {op.batch, op.frame_count}, Dtype::kInt32);
@@ -326,56 +397,61 @@ cpu::SoftAssign unpack_soft_assign(const py::tuple& inputs, const py::tuple& sav
   return op;
 }
 
+template <typename Element>
 void soft_assign_forward(const py::tuple& inputs, const py::tuple& outputs, const py::tuple& saved,
-                         double temperature, int threads) {
-  const cpu::SoftAssign op = unpack_soft_assign(inputs, saved, temperature, !saved.empty());
+                         double temperature, cpu::Prepared* prepared, int threads) {
+  cpu::SoftAssignOf<Element> op = unpack_soft_assign<Element>(inputs, saved, temperature, !saved.empty());
   require_count("outputs", outputs, 1);
-  float* output = data("output", outputs[0], {op.batch, op.frame_count, op.width});
-  run(threads, [&](const cpu::Kernels& kernels) { kernels.soft_assign_forward(op, output, threads); });
+  Element* output = data<Element>("output", outputs[0], {op.batch, op.frame_count, op.width});
+  run_prepared<Element>(op, prepared, !saved.empty(), threads,
+                        [&](const auto& kernels) { kernels.soft_assign_forward(op, output, threads); });
 }
 
+template <typename Element>
 void soft_assign_backward(const py::tuple& inputs, const py::tuple& saved, const py::tuple& upstream,
                           const py::tuple& grads, double temperature, int threads) {
-  const cpu::SoftAssign op = unpack_soft_assign(inputs, saved, temperature, true);
+  const cpu::SoftAssignOf<Element> op = unpack_soft_assign<Element>(inputs, saved, temperature, true);
   require_count("upstream", upstream, 1);
   require_between("list_sizes", op.list_sizes, op.batch * op.frame_count, cpu::kUnlisted, cpu::kMostListed);
   for (int64_t at = 0; at < op.batch * op.frame_count; ++at) {
     require_between("listed_codes", op.listed_codes + at * cpu::kMostListed, op.list_sizes[at], 0,
                     op.code_count - 1);
   }
-  const float* given = data("grad_output", upstream[0], {op.batch, op.frame_count, op.width});
-  const cpu::CodebookGradients targets = unpack_gradients(op, grads);
-  run(threads,
-      [&](const cpu::Kernels& kernels) { kernels.soft_assign_backward(op, given, targets, threads); });
+  const Element* given = data<Element>("grad_output", upstream[0], {op.batch, op.frame_count, op.width});
+  const cpu::CodebookGradientsOf<Element> targets = unpack_gradients(op, grads);
+  run_products<Element>(
+      threads, [&](const auto& kernels) { kernels.soft_assign_backward(op, given, targets, threads); });
 }
 
 // Four tensors a stage, from `first` on. `fetch` is `data` or `data_or_null`.
-template <typename Float>
+template <typename Float, typename Fetch>
 std::vector<cpu::Stage<Float>> unpack_stages(const py::tuple& group, size_t first, int64_t width,
-                                             decltype(&data<float>) fetch) {
+                                             Fetch fetch) {
+  constexpr Dtype kType = kDtype<std::remove_const_t<Float>>;
   std::vector<cpu::Stage<Float>> stages;
   for (size_t at = first; at < group.size(); at += 4) {
-    stages.push_back({fetch("conv_weight", group[at], {width, width, 2}, Dtype::kFloat32),
-                      fetch("conv_bias", group[at + 1], {width}, Dtype::kFloat32),
-                      fetch("norm_weight", group[at + 2], {width}, Dtype::kFloat32),
-                      fetch("norm_bias", group[at + 3], {width}, Dtype::kFloat32)});
+    stages.push_back({fetch("conv_weight", group[at], {width, width, 2}, kType),
+                      fetch("conv_bias", group[at + 1], {width}, kType),
+                      fetch("norm_weight", group[at + 2], {width}, kType),
+                      fetch("norm_bias", group[at + 3], {width}, kType)});
   }
   return stages;
 }
 
-cpu::ConvPyramid unpack_pyramid(const py::tuple& inputs, const py::tuple& saved, const py::tuple& depths,
-                                bool training) {
+template <typename Element>
+cpu::ConvPyramidOf<Element> unpack_pyramid(const py::tuple& inputs, const py::tuple& saved,
+                                           const py::tuple& depths, bool training) {
   constexpr int64_t kDeepest = 62;
-  cpu::ConvPyramid op{};
+  cpu::ConvPyramidOf<Element> op{};
   for (const py::handle depth : depths) op.depths.push_back(depth.cast<int64_t>());
   require_between("depths", op.depths.data(), op.depths.size(), 0, kDeepest);
   require_count("inputs", inputs, 2 + 4 * std::accumulate(op.depths.begin(), op.depths.end(), size_t{0}));
   require_count("saved", saved, training ? 2 : 0);
-  const Tensor x = floats("x", inputs[0], {kAny, kAny, kAny});
+  const Tensor x = elements<Element>("x", inputs[0], {kAny, kAny, kAny});
   require_elements("x", x);
-  op.batch = x.size(0), op.frame_count = x.size(1), op.width = x.size(2), op.x = x.data<float>();
+  op.batch = x.size(0), op.frame_count = x.size(1), op.width = x.size(2), op.x = x.data<Element>();
   op.lengths = lengths_or_null(inputs[1], op.batch, op.frame_count);
-  op.stages = unpack_stages<const float>(inputs, 2, op.width, data<float>);
+  op.stages = unpack_stages<const Element>(inputs, 2, op.width, data<Element>);
   for (const int64_t depth : op.depths) {
     const int64_t size = op.frame_count >> depth;
     op.positions += size, op.saved_positions += (size << depth) - size;
@@ -387,37 +463,41 @@ cpu::ConvPyramid unpack_pyramid(const py::tuple& inputs, const py::tuple& saved,
   return op;
 }
 
+template <typename Element>
 void conv_pyramid_forward(const py::tuple& inputs, const py::tuple& outputs, const py::tuple& saved,
-                          const py::tuple& depths, int threads) {
-  const cpu::ConvPyramid op = unpack_pyramid(inputs, saved, depths, !saved.empty());
+                          const py::tuple& depths, cpu::Prepared* prepared, int threads) {
+  cpu::ConvPyramidOf<Element> op = unpack_pyramid<Element>(inputs, saved, depths, !saved.empty());
   require_count("outputs", outputs, 2);
-  float* features = data("features", outputs[0], {op.batch, op.positions, op.width});
+  Element* features = data<Element>("features", outputs[0], {op.batch, op.positions, op.width});
   uint8_t* mask = data<uint8_t>("mask", outputs[1], {op.batch, op.positions}, Dtype::kBool);
-  run(threads,
-      [&](const cpu::Kernels& kernels) { kernels.conv_pyramid_forward(op, features, mask, threads); });
+  run_prepared<Element>(op, prepared, !saved.empty(), threads, [&](const auto& kernels) {
+    kernels.conv_pyramid_forward(op, features, mask, threads);
+  });
 }
 
+template <typename Element>
 void conv_pyramid_backward(const py::tuple& inputs, const py::tuple& saved, const py::tuple& upstream,
                            const py::tuple& grads, const py::tuple& depths, int threads) {
-  const cpu::ConvPyramid op = unpack_pyramid(inputs, saved, depths, true);
+  const cpu::ConvPyramidOf<Element> op = unpack_pyramid<Element>(inputs, saved, depths, true);
   require_count("upstream", upstream, 1);
   require_count("grads", grads, inputs.size());
-  const float* given = data("grad_features", upstream[0], {op.batch, op.positions, op.width});
-  float* grad_x = data_or_null("grad_x", grads[0], {op.batch, op.frame_count, op.width});
+  const Element* given = data<Element>("grad_features", upstream[0], {op.batch, op.positions, op.width});
+  Element* grad_x = data_or_null<Element>("grad_x", grads[0], {op.batch, op.frame_count, op.width});
   const auto stages = unpack_stages<float>(grads, 2, op.width, data_or_null<float>);
-  run(threads, [&](const cpu::Kernels& kernels) {
+  run_products<Element>(threads, [&](const auto& kernels) {
     kernels.conv_pyramid_backward(op, given, grad_x, stages.data(), threads);
   });
 }
 
-cpu::NormedLinear unpack_normed_linear(const py::tuple& inputs, bool relu, double dropout) {
+template <typename Element>
+cpu::NormedLinearOf<Element> unpack_normed_linear(const py::tuple& inputs, bool relu, double dropout) {
   require_count("inputs", inputs, 8);
   const Tensor x("x", inputs[0], Device::kCpu, Dtype::kAnyFloat, {kAny, kAny, kAny, kAny});
   const int64_t batch = x.size(0), frame_count = x.size(1), tokens = x.size(2);
   const Tensor extra =
       Tensor::optional("extra", inputs[5], Device::kCpu, Dtype::kFloat32, {batch, frame_count, kAny});
   const int64_t width = x.size(3) + (extra ? extra.size(2) : 0);
-  const Tensor weight = floats("weight", inputs[1], {kAny, width});
+  const Tensor weight = elements<Element>("weight", inputs[1], {kAny, width});
   require_elements("x", x);
   require_elements("weight", weight);
   return {
@@ -431,10 +511,10 @@ cpu::NormedLinear unpack_normed_linear(const py::tuple& inputs, bool relu, doubl
       x.dtype() == Dtype::kFloat32   ? cpu::FloatType::kFloat32
       : x.dtype() == Dtype::kFloat16 ? cpu::FloatType::kFloat16
                                      : cpu::FloatType::kBFloat16,
-      weight.data<float>(),
-      data("norm_weight", inputs[2], {width}),
-      data("norm_bias", inputs[3], {width}),
-      data_or_null("bias", inputs[4], {weight.size(0)}),
+      weight.data<Element>(),
+      data<Element>("norm_weight", inputs[2], {width}),
+      data<Element>("norm_bias", inputs[3], {width}),
+      data_or_null<Element>("bias", inputs[4], {weight.size(0)}),
       extra.data<float>(),
       data_or_null<uint8_t>("keep", inputs[6], {batch, frame_count, tokens, (width + 7) / 8}, Dtype::kUInt8),
       mask_or_null("mask", inputs[7], {batch, frame_count}),
@@ -442,48 +522,55 @@ cpu::NormedLinear unpack_normed_linear(const py::tuple& inputs, bool relu, doubl
       static_cast<float>(1 / (1 - dropout))};
 }
 
+template <typename Element>
 void normed_linear_forward(const py::tuple& inputs, const py::tuple& outputs, bool relu, double dropout,
                            int threads) {
-  const cpu::NormedLinear op = unpack_normed_linear(inputs, relu, dropout);
+  const cpu::NormedLinearOf<Element> op = unpack_normed_linear<Element>(inputs, relu, dropout);
   require_count("outputs", outputs, 1);
-  float* output = data("output", outputs[0], {op.batch, op.frame_count, op.tokens, op.out_width});
-  run(threads, [&](const cpu::Kernels& kernels) { kernels.normed_linear_forward(op, output, threads); });
+  Element* output = data<Element>("output", outputs[0], {op.batch, op.frame_count, op.tokens, op.out_width});
+  run_products<Element>(threads,
+                        [&](const auto& kernels) { kernels.normed_linear_forward(op, output, threads); });
 }
 
+template <typename Element>
 void normed_linear_backward(const py::tuple& inputs, const py::tuple& upstream, const py::tuple& grads,
                             bool relu, double dropout, int threads) {
-  const cpu::NormedLinear op = unpack_normed_linear(inputs, relu, dropout);
+  const cpu::NormedLinearOf<Element> op = unpack_normed_linear<Element>(inputs, relu, dropout);
   require_count("upstream", upstream, 1);
   require_count("grads", grads, 5);
-  const float* given = data("grad_output", upstream[0], {op.batch, op.frame_count, op.tokens, op.out_width});
-  const cpu::NormedLinearGradients targets{
+  const Element* given =
+      data<Element>("grad_output", upstream[0], {op.batch, op.frame_count, op.tokens, op.out_width});
+  const cpu::NormedLinearGradientsOf<Element> targets{
+      data_or_null<Element>("grad_x", grads[1], {op.batch, op.frame_count, op.tokens, op.x_width}),
       data_or_null("grad_weight", grads[0], {op.out_width, op.width}),
-      data_or_null("grad_x", grads[1], {op.batch, op.frame_count, op.tokens, op.x_width}),
       data_or_null("grad_norm_weight", grads[2], {op.width}),
       data_or_null("grad_norm_bias", grads[3], {op.width}),
       data_or_null("grad_bias", grads[4], {op.out_width})};
-  run(threads,
-      [&](const cpu::Kernels& kernels) { kernels.normed_linear_backward(op, given, targets, threads); });
+  run_products<Element>(
+      threads, [&](const auto& kernels) { kernels.normed_linear_backward(op, given, targets, threads); });
 }
 
-void gemm(py::handle a, py::handle b, py::handle bias, py::handle out, bool a_transposed, bool b_transposed,
+template <typename Element>
+void gemm(const py::tuple& operands, py::handle bias, py::handle out, bool a_transposed, bool b_transposed,
           bool accumulate, int threads) {
-  const Tensor left = floats("a", a, {kAny, kAny});
+  require_count("operands", operands, 2);
+  const Tensor left = elements<Element>("a", operands[0], {kAny, kAny});
   const int64_t rows = left.size(a_transposed), depth = left.size(!a_transposed);
-  const Tensor right = b_transposed ? floats("b", b, {kAny, depth}) : floats("b", b, {depth, kAny});
+  const Tensor right = b_transposed ? elements<Element>("b", operands[1], {kAny, depth})
+                                    : elements<Element>("b", operands[1], {depth, kAny});
   const int64_t columns = right.size(!b_transposed);
   if (accumulate && !bias.is_none()) throw py::value_error("bias cannot be combined with accumulate");
-  const cpu::DenseProduct product{rows,
-                                  columns,
-                                  depth,
-                                  left.data<float>(),
-                                  right.data<float>(),
-                                  data_or_null("bias", bias, {columns}),
-                                  a_transposed,
-                                  b_transposed,
-                                  accumulate,
-                                  data("out", out, {rows, columns})};
-  run(threads, [&](const cpu::Kernels& kernels) { kernels.dense_product(product, threads); });
+  const cpu::DenseProductOf<Element> product{rows,
+                                             columns,
+                                             depth,
+                                             left.data<Element>(),
+                                             right.data<Element>(),
+                                             data_or_null("bias", bias, {columns}),
+                                             a_transposed,
+                                             b_transposed,
+                                             accumulate,
+                                             data("out", out, {rows, columns})};
+  run_products<Element>(threads, [&](const auto& kernels) { kernels.dense_product(product, threads); });
 }
 
 template <cpu::MathFunction kFunction>
@@ -513,24 +600,33 @@ py::tuple instruction_sets() {
 void bind_cpu(py::module_ module) {
   module.def("instruction_set", [] { return cpu::instruction_set().name; });
   module.def("instruction_sets", instruction_sets);
+  module.def("multiplies_bfloat16", [] { return cpu::instruction_set().bfloat16 != nullptr; });
+  py::class_<cpu::Prepared>(module, "Prepared", py::module_local()).def(py::init());
 
-  module.def("word_gate_forward", word_gate_forward);
-  module.def("word_gate_backward", word_gate_backward);
-  module.def("bilstm_forward", bilstm_forward);
-  module.def("bilstm_backward", bilstm_backward);
+  module.def("word_gate_forward", by_dtype(word_gate_forward<float>, word_gate_forward<cpu::BFloat16>));
+  module.def("word_gate_backward", by_dtype(word_gate_backward<float>, word_gate_backward<cpu::BFloat16>));
+  module.def("bilstm_forward", by_dtype(bilstm_forward<float>, bilstm_forward<cpu::BFloat16>));
+  module.def("bilstm_backward", by_dtype(bilstm_backward<float>, bilstm_backward<cpu::BFloat16>));
   module.def("span_argmax", span_argmax);
   module.def("span_topk", span_topk);
   module.def("temporal_nms", temporal_nms);
-  module.def("codebook_assign_forward", codebook_assign_forward);
-  module.def("codebook_assign_backward", codebook_assign_backward);
-  module.def("soft_assign_forward", soft_assign_forward);
-  module.def("soft_assign_backward", soft_assign_backward);
-  module.def("conv_pyramid_forward", conv_pyramid_forward);
-  module.def("conv_pyramid_backward", conv_pyramid_backward);
-  module.def("normed_linear_forward", normed_linear_forward);
-  module.def("normed_linear_backward", normed_linear_backward);
+  module.def("codebook_assign_forward",
+             by_dtype(codebook_assign_forward<float>, codebook_assign_forward<cpu::BFloat16>));
+  module.def("codebook_assign_backward",
+             by_dtype(codebook_assign_backward<float>, codebook_assign_backward<cpu::BFloat16>));
+  module.def("soft_assign_forward", by_dtype(soft_assign_forward<float>, soft_assign_forward<cpu::BFloat16>));
+  module.def("soft_assign_backward",
+             by_dtype(soft_assign_backward<float>, soft_assign_backward<cpu::BFloat16>));
+  module.def("conv_pyramid_forward",
+             by_dtype(conv_pyramid_forward<float>, conv_pyramid_forward<cpu::BFloat16>));
+  module.def("conv_pyramid_backward",
+             by_dtype(conv_pyramid_backward<float>, conv_pyramid_backward<cpu::BFloat16>));
+  module.def("normed_linear_forward",
+             by_dtype(normed_linear_forward<float>, normed_linear_forward<cpu::BFloat16>, 1));
+  module.def("normed_linear_backward",
+             by_dtype(normed_linear_backward<float>, normed_linear_backward<cpu::BFloat16>, 1));
 
-  module.def("gemm", gemm);
+  module.def("gemm", by_dtype(gemm<float>, gemm<cpu::BFloat16>));
   module.def("exp", apply_math<cpu::MathFunction::kExp>);
   module.def("sigmoid", apply_math<cpu::MathFunction::kSigmoid>);
   module.def("tanh", apply_math<cpu::MathFunction::kTanh>);

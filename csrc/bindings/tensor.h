@@ -55,6 +55,15 @@ class Tensor {
     return capsule.is_none() ? Tensor() : Tensor(name, capsule, device, dtype, shape);
   }
 
+  // Whether `capsule` is a tensor of this dtype. Nothing else is checked.
+  static bool holds(pybind11::handle capsule, Dtype dtype) {
+    if (!PyCapsule_IsValid(capsule.ptr(), dlpack::kCapsuleName)) return false;
+    Tensor tensor;
+    tensor.raw_ =
+        static_cast<const dlpack::Tensor*>(PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsuleName));
+    return tensor.dtype() == dtype;
+  }
+
   explicit operator bool() const { return raw_ != nullptr; }
 
   // Null if absent. Aligned to one element, and no further.

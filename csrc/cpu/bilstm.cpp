@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "cpu/gemm.h"
+#include "cpu/row_math.h"
 #include "cpu/scratch.h"
 #include "cpu/table.h"
 #include "cpu/vector_math.h"
@@ -16,7 +17,7 @@
 namespace vtgfast::cpu::VTGFAST_TARGET {
 namespace {
 
-// Enough rows to pay for packing w_ih again for each chunk.
+// Enough rows to pay for fetching w_ih again for each chunk.
 constexpr int64_t kChunkRows = 768;
 
 // A "row" is one real frame; rows are numbered by step, then by rank.
@@ -47,7 +48,7 @@ class Schedule {
       chunk_rows = std::max(chunk_rows, row(step) - row(first));
       first = step;
     }
-    threads = threads_for(8 * (rows() + kTileRows) * op.hidden * (op.hidden + kLanes), all_threads);
+    threads = threads_for(8 * (rows() + 6) * op.hidden * (op.hidden + kLanes), all_threads);
     groups = std::max<int64_t>(1, std::min<int64_t>(threads / 2, active(0)));
   }
 
@@ -145,6 +146,27 @@ class RecurrentWeights {
   Scratch memory_;
 };
 
+// What x adds to one direction's gates.
+struct Projection {
+  Projection(const BiLstm& op, int direction, int threads)
+      : weight(transposed({op.w_ih[direction], op.width}), op.width, 4 * op.hidden,
+               op.prepared || (!op.source && op.x_rows > kChunkRows), threads),
+        bias(widened(op.b_ih[direction], 4 * op.hidden)) {
+    add_row(op.b_hh[direction], 4 * op.hidden, bias.data());
+  }
+
+  Weight weight;
+  std::vector<float> bias;
+};
+
+struct Weights {
+  Weights(const BiLstm& op, int threads)
+      : inputs{{op, 0, threads}, {op, 1, threads}}, w_hh(op, true, threads) {}
+
+  Projection inputs[2];
+  RecurrentWeights w_hh;
+};
+
 // h and c, or their gradients, by direction and rank.
 class States {
  public:
@@ -175,7 +197,10 @@ class States {
   Scratch memory_;
 };
 
-Rows every(int64_t interval, Rows rows) { return {rows.data, rows.stride * interval}; }
+template <typename Float>
+RowsOf<Float> every(int64_t interval, RowsOf<Float> rows) {
+  return {rows.data, rows.stride * interval};
+}
 
 // Turns one row of `gates` into activations, and advances h and c. Short loops, since the processor overlaps
 // more of their long chains than it would in one.
@@ -195,7 +220,7 @@ void advance_cell(int64_t hidden, float* gates, float* h, float* c) {
 
 // From the gradients of one row's h and c to those of its gates' inputs, and of the c before it.
 void differentiate_cell(int64_t hidden, const float* gates, const float* c, const float* previous_c,
-                        const float* grad_output, const float* grad_h, float* grad_c, float* grad_gates) {
+                        const Element* grad_output, const float* grad_h, float* grad_c, Element* grad_gates) {
   for_each_vector(hidden, [&](int64_t j, int lanes) {
     const Vec i = load(gates + j, lanes), f = load(gates + hidden + j, lanes);
     const Vec g = load(gates + 2 * hidden + j, lanes), o = load(gates + 3 * hidden + j, lanes);
@@ -212,7 +237,7 @@ void differentiate_cell(int64_t hidden, const float* gates, const float* c, cons
 }
 
 // h = o tanh(c) of a saved row. The output is not kept, since the caller may change it.
-void recover_h(const BiLstm& op, int64_t direction, int64_t row, float* h) {
+void recover_h(const BiLstm& op, int64_t direction, int64_t row, Element* h) {
   const float *o = op.gates[direction] + (4 * row + 3) * op.hidden,
               *c = op.cells[direction] + row * op.hidden;
   for_each_vector(op.hidden, [&](int64_t j, int lanes) {
@@ -220,36 +245,33 @@ void recover_h(const BiLstm& op, int64_t direction, int64_t row, float* h) {
   });
 }
 
-void zero_padding(const BiLstm& op, const Schedule& schedule, float* data, int64_t width, int threads) {
+void zero_padding(const BiLstm& op, const Schedule& schedule, Element* data, int64_t width, int threads) {
   const int64_t padding = op.batch * op.frame_count - schedule.rows();
   parallel_for(threads_for(8 * padding * width, threads), op.batch, [&](int64_t sample) {
-    float* first = data + sample * op.frame_count * width;
-    std::fill(first + schedule.length(sample) * width, first + op.frame_count * width, 0.0f);
+    const int64_t length = schedule.length(sample);
+    zero_row(data + (sample * op.frame_count + length) * width, (op.frame_count - length) * width);
   });
 }
 
 }  // namespace
 
-void bilstm_forward(const BiLstm& op, const BiLstmResults<float>& results, int threads) {
+void bilstm_forward(const BiLstm& op, const BiLstmResults<Element>& results, int threads) {
   const int64_t hidden = op.hidden, gate_count = 4 * hidden;
   const bool training = op.gates[0] != nullptr;
   const Schedule schedule(op, threads);
-  const RecurrentWeights w_hh(op, true, schedule.threads);
+  const auto weights = prepare<Weights>(op, {op.width, hidden}, schedule.threads);
   const States states(op);
-  const Scratch unsaved(training ? 0 : 2 * schedule.chunk_rows * gate_count), biases(2 * gate_count);
-  const Rows bias{biases.data(), gate_count};
+  const Scratch unsaved(training ? 0 : 2 * schedule.chunk_rows * gate_count);
   for (int direction = 0; direction < 2; ++direction) {
-    for (int64_t j = 0; j < gate_count; ++j)
-      bias[direction][j] = op.b_ih[direction][j] + op.b_hh[direction][j];
     if (training) prefer_huge_pages(op.gates[direction], schedule.rows() * gate_count);
     if (training) prefer_huge_pages(op.cells[direction], schedule.rows() * hidden);
   }
   prefer_huge_pages(results.output, op.batch * op.frame_count * 2 * hidden);
   zero_padding(op, schedule, results.output, 2 * hidden, threads);
 
-  const auto project = [&](int direction, ConstRows x, int64_t rows, Rows gates) {
-    gemm({rows, gate_count, op.width}, plain(x), transposed({op.w_ih[direction], op.width}),
-         write_into(gates, bias[direction]), threads);
+  const auto project = [&](int direction, ConstElementRows x, int64_t rows, Rows gates) {
+    const Projection& input = weights->inputs[direction];
+    input.weight.apply(x, rows, write_into(gates, input.bias.data()), threads);
   };
   std::optional<SharedRows> shared;
   if (op.source) {
@@ -273,7 +295,7 @@ void bilstm_forward(const BiLstm& op, const BiLstmResults<float>& results, int t
       const int64_t direction = task % 2, group = task / 2, groups = schedule.groups;
       const Rows h = every(groups, states.h(direction).from(group));
       const Rows c = every(groups, states.c(direction).from(group));
-      const Rows output = schedule.pick(direction, results.output + direction * hidden, 2 * hidden);
+      const ElementRows output = schedule.pick(direction, results.output + direction * hidden, 2 * hidden);
       for (int64_t step = steps.begin; step < steps.end && schedule.members(step, group) > 0; ++step) {
         const int64_t members = schedule.members(step, group), leader = schedule.row(step) + group;
         const Rows own = every(groups, gates[direction].from(leader - first_row));
@@ -282,10 +304,10 @@ void bilstm_forward(const BiLstm& op, const BiLstmResults<float>& results, int t
         const auto add = [own](int64_t m, int64_t j, Vec sums, int lanes) {
           add_to(own[m] + j, sums, lanes);
         };
-        if (step > 0) multiply(h, members, w_hh[direction], add, step % 2);
+        if (step > 0) multiply({plain(h), members, hidden}, members, weights->w_hh[direction], add, step % 2);
         for (int64_t m = 0, row = leader; m < members; ++m, row += groups) {
           advance_cell(hidden, own[m], h[m], c[m]);
-          std::copy_n(h[m], hidden, output[row]);
+          copy_row(h[m], hidden, output[row]);
           if (training) std::copy_n(c[m], hidden, op.cells[direction] + row * hidden);
         }
       }
@@ -293,12 +315,12 @@ void bilstm_forward(const BiLstm& op, const BiLstmResults<float>& results, int t
   }
 
   states.for_each(schedule, [&](const float* h, const float* c, int64_t offset) {
-    std::copy_n(h, hidden, results.h_n + offset);
-    std::copy_n(c, hidden, results.c_n + offset);
+    copy_row(h, hidden, results.h_n + offset);
+    copy_row(c, hidden, results.c_n + offset);
   });
 }
 
-void bilstm_backward(const BiLstm& op, const BiLstmResults<const float>& upstream,
+void bilstm_backward(const BiLstm& op, const BiLstmResults<const Element>& upstream,
                      const BiLstmGradients& grads, int threads) {
   const int64_t hidden = op.hidden, gate_count = 4 * hidden, width = op.width;
   const Schedule schedule(op, threads);
@@ -306,15 +328,15 @@ void bilstm_backward(const BiLstm& op, const BiLstmResults<const float>& upstrea
   // A sample's slots hold the gradients of h_n and c_n until the loop comes down to its last step.
   const States states(op);
   states.for_each(schedule, [&](float* h, float* c, int64_t offset) {
-    if (upstream.h_n) std::copy_n(upstream.h_n + offset, hidden, h);
-    if (upstream.c_n) std::copy_n(upstream.c_n + offset, hidden, c);
+    if (upstream.h_n) copy_row(upstream.h_n + offset, hidden, h);
+    if (upstream.c_n) copy_row(upstream.c_n + offset, hidden, c);
   });
   if (grads.x) {
     prefer_huge_pages(grads.x, op.x_rows * width);
     const int parts = threads_for(8 * op.x_rows * width, threads);
     parallel_for(parts, parts, [&](int64_t part) {
       const Range rows = share(op.x_rows, parts, part, 1);
-      std::fill_n(grads.x + rows.begin * width, rows.size() * width, 0.0f);
+      zero_row(grads.x + rows.begin * width, rows.size() * width);
     });
   }
   for (int direction = 0; direction < 2; ++direction) {
@@ -324,38 +346,39 @@ void bilstm_backward(const BiLstm& op, const BiLstmResults<const float>& upstrea
     if (grads.w_hh[direction]) std::fill_n(grads.w_hh[direction], gate_count * hidden, 0.0f);
   }
 
-  const auto project_back = [&](int direction, Rows grad_gates, int64_t rows, const auto& pick,
+  const bool reused = grads.x && !op.source && schedule.chunks.size() > 1;
+  const Weight w_ih[2] = {{plain({op.w_ih[0], width}), gate_count, width, reused, threads},
+                          {plain({op.w_ih[1], width}), gate_count, width, reused, threads}};
+  const auto project_back = [&](int direction, SourceRows grad_gates, int64_t rows, const auto& pick,
                                 bool accumulate) {
     if (grads.w_ih[direction]) {
       gemm({gate_count, width, rows}, transposed(grad_gates), plain(pick(op.x)),
            {{grads.w_ih[direction], width}, accumulate, nullptr}, threads);
     }
-    if (grads.x) {
-      gemm({rows, width, gate_count}, plain(grad_gates), plain({op.w_ih[direction], width}),
-           add_into(pick(grads.x)), threads);
-    }
+    if (grads.x) w_ih[direction].apply(grad_gates, rows, add_into(pick(grads.x)), threads);
   };
   std::optional<SharedRows> shared;
   if (op.source) shared.emplace(op, schedule).clear();
 
   // Each row has the gradient of its gates, then the h before it.
-  const int64_t stride = odd_stride(gate_count + hidden);
+  const int64_t stride = odd_stride<Element>(gate_count + hidden);
   const Scratch memory(2 * schedule.chunk_rows * stride);
   for (auto chunk = schedule.chunks.rbegin(); chunk != schedule.chunks.rend(); ++chunk) {
     const Range steps = *chunk;
     const int64_t first_row = schedule.row(steps.begin), rows = schedule.row(steps.end) - first_row;
-    const Rows grad_gates[2] = {{memory.data(), stride}, {memory.data() + rows * stride, stride}};
+    const ElementRows grad_gates[2] = {{memory.as<Element>(), stride},
+                                       {memory.as<Element>() + rows * stride, stride}};
 
     parallel_for(schedule.threads, 2 * schedule.groups, [&](int64_t task) {
       const int64_t direction = task % 2, group = task / 2, groups = schedule.groups;
       const Rows grad_h = every(groups, states.h(direction).from(group));
       const Rows grad_c = every(groups, states.c(direction).from(group));
       const ConstRows gates{op.gates[direction], gate_count}, cells{op.cells[direction], hidden};
-      const ConstRows grad_output = schedule.pick(direction, upstream.output, 2 * hidden);
+      const ConstElementRows grad_output = schedule.pick(direction, upstream.output, 2 * hidden);
       for (int64_t step = steps.end - 1; step >= steps.begin; --step) {
         const int64_t members = schedule.members(step, group), leader = schedule.row(step) + group;
         if (members == 0) continue;
-        const Rows own = every(groups, grad_gates[direction].from(leader - first_row));
+        const ElementRows own = every(groups, grad_gates[direction].from(leader - first_row));
         for (int64_t m = 0, row = leader; m < members; ++m, row += groups) {
           const int64_t previous = step > 0 ? row - schedule.active(step - 1) : -1;
           differentiate_cell(hidden, gates[row], cells[row], step > 0 ? cells[previous] : nullptr,
@@ -364,7 +387,7 @@ void bilstm_backward(const BiLstm& op, const BiLstmResults<const float>& upstrea
           if (step > 0 && grads.w_hh[direction]) recover_h(op, direction, previous, own[m] + gate_count);
         }
         const auto keep = [grad_h](int64_t m, int64_t j, Vec sums, int) { store(grad_h[m] + j, sums); };
-        if (step > 0) multiply(own, members, w_hh[direction], keep, step % 2);
+        if (step > 0) multiply({plain(own), members, gate_count}, members, w_hh[direction], keep, step % 2);
       }
     });
 
@@ -373,16 +396,14 @@ void bilstm_backward(const BiLstm& op, const BiLstmResults<const float>& upstrea
         add_column_sums(grad_gates[direction], rows, gate_count, grads.bias[direction]);
       for (int64_t row = 0; shared && row < rows; ++row) {
         float* sums = shared->gates_by_frame(direction)[schedule.frame(direction, first_row + row)];
-        const float* own = grad_gates[direction][row];
-        for_each_vector(gate_count,
-                        [&](int64_t j, int lanes) { add_to(sums + j, load(own + j, lanes), lanes); });
+        add_row(grad_gates[direction][row], gate_count, sums);
       }
     });
     const bool accumulate = chunk != schedule.chunks.rbegin();
     // The first step has no h before it.
     const int64_t skipped = steps.begin == 0 ? schedule.active(0) : 0;
     for (int direction = 0; direction < 2; ++direction) {
-      const Rows own = grad_gates[direction];
+      const ElementRows own = grad_gates[direction];
       if (grads.w_hh[direction]) {
         gemm({gate_count, hidden, rows - skipped}, transposed(own.from(skipped)),
              plain(own.from(skipped, gate_count)), {{grads.w_hh[direction], hidden}, accumulate, nullptr},

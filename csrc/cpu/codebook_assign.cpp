@@ -23,16 +23,17 @@ struct Leaders {
   }
 };
 
-void search(ConstRows frames, int64_t count, const PackedCodes& codes, Leaders* leaders) {
+void search(ConstElementRows frames, int64_t count, const PackedCodes& codes, Leaders* leaders) {
   std::fill_n(leaders, count, Leaders{broadcast(-kInfinity), Ints{}});
   const Panels& panels = codes.panels();
+  const LeftRows left(plain(frames), count, panels.depth);
   Tile tile;
   for (int64_t panel = 0; panel < panels.count(); ++panel) {
     const int32_t first = static_cast<int32_t>(panel * kPanelWidth);
     const float* half_norms = codes.half_norms() + first;
     for (int64_t row = 0; row < count; row += kTileRows) {
       const int height = static_cast<int>(std::min<int64_t>(kTileRows, count - row));
-      multiply_tile(frames.from(row), height, panels[panel], panels.depth, tile);
+      left.multiply(row, height, panels[panel], tile);
       for (int r = 0; r < height; ++r) {
         Leaders own = leaders[row + r];
 #pragma GCC unroll 4
@@ -48,7 +49,7 @@ void search(ConstRows frames, int64_t count, const PackedCodes& codes, Leaders* 
 }
 
 // Copies `code`, and returns its squared distance to `frame`.
-VTGFAST_INLINE float gather(const float* code, const float* frame, int64_t width, float* quantized) {
+VTGFAST_INLINE float gather(const float* code, const Element* frame, int64_t width, Element* quantized) {
   return sum_over(width, [=](int64_t d, int lanes) {
     const Vec value = load(code + d, lanes), difference = value - load(frame + d, lanes);
     store(quantized + d, value, lanes);
@@ -95,10 +96,9 @@ void codebook_assign_forward(const Codebook& op, const Assignment& out, int thre
   const int64_t width = op.width, positions = op.batch * op.frame_count;
   const RealRows real(op.mask, op.batch, op.frame_count);
   prefer_huge_pages(out.quantized, positions * width);
-  const Scratch unsaved(op.codes ? 0 : op.code_count * width);
-  const Rows codes{op.codes ? op.codes : unsaved.data(), width};
-  project_codes(op, codes.data, threads);
-  const PackedCodes packed(op, codes.data, threads);
+  const auto projected = prepare<ProjectedCodes>(op, {op.code_count, width}, threads);
+  const ConstRows codes = projected->rows;
+  const PackedCodes& packed = projected->packed;
   // A NaN code wins, as it does an argmin, so that the losses show it.
   const float* norms = packed.half_norms();
   const int64_t broken =
@@ -109,7 +109,7 @@ void codebook_assign_forward(const Codebook& op, const Assignment& out, int thre
   std::vector<double> errors(chunks.count);
   parallel_for(chunks.threads, chunks.count, [&](int64_t task) {
     const Range own = chunks[task], samples = share(op.batch, chunks.count, task);
-    const ConstRows frames = real.pick(op.z, width).from(own.begin);
+    const ConstElementRows frames = real.pick(op.z, width).from(own.begin);
     Leaders leaders[Chunks::kMostRows];
     search(frames, own.size(), packed, leaders);
     double error = 0;
@@ -148,7 +148,7 @@ void codebook_assign_backward(const Codebook& op, const int64_t* indices, const 
   parallel_for(team, tasks, [&, width, to_code, to_frame](int64_t task) {
     const Range own = share(run_count, tasks, task), stretch = share(positions, tasks, task);
     for (int64_t at = stretch.begin; grads.z && at < stretch.end; ++at) {
-      if (indices[at] < 0) std::fill_n(grads.z + at * width, width, 0.0f);
+      if (indices[at] < 0) zero_row(grads.z + at * width, width);
     }
     for (int64_t number = own.begin; number < own.end; ++number) {
       const Runs::Run& run = sorted.runs[number];

@@ -3,17 +3,33 @@
 #include "cpu/row_math.h"
 
 namespace vtgfast::cpu::VTGFAST_TARGET {
+namespace {
 
-void project_codes(const Codebook& op, float* codes, int threads) {
+const float* project_codes(const Codebook& op, float* codes, int threads) {
   const int64_t width = op.width;
+  const std::vector<float> bias = widened(op.bias, width);
   if (op.weight) {
-    return gemm({op.code_count, width, op.code_width}, plain({op.codebook, op.code_width}),
-                transposed({op.weight, op.code_width}), write_into({codes, width}, op.bias), threads);
+    gemm({op.code_count, width, op.code_width}, plain({op.codebook, op.code_width}),
+         transposed({op.weight, op.code_width}), write_into({codes, width}, op.bias ? bias.data() : nullptr),
+         threads);
+  } else {
+    copy_row(op.codebook, op.code_count * width, codes);
+    for (int64_t code = 0; op.bias && code < op.code_count; ++code)
+      add_row(bias.data(), width, codes + code * width);
   }
-  std::copy_n(op.codebook, op.code_count * width, codes);
-  for (int64_t code = 0; op.bias && code < op.code_count; ++code)
-    add_row(op.bias, width, codes + code * width);
+  // So that the norms are those of the codes that the products see.
+  for_each_vector(kIsFloat32 ? 0 : op.code_count * width, [=](int64_t at, int lanes) {
+    store(codes + at, as_element(load(codes + at, lanes)), lanes);
+  });
+  return codes;
 }
+
+}  // namespace
+
+ProjectedCodes::ProjectedCodes(const Codebook& op, int threads)
+    : unsaved(op.codes ? 0 : op.code_count * op.width),
+      rows{project_codes(op, op.codes ? op.codes : unsaved.data(), threads), op.width},
+      packed(op, rows.data, threads) {}
 
 PackedCodes::PackedCodes(const Codebook& op, const float* codes, int threads)
     : packed_(Panels::floats(op.width, op.code_count)),

@@ -2,13 +2,9 @@
 #pragma once
 
 #include "cpu/gemm.h"
-#include "cpu/kernels.h"
-#include "cpu/scratch.h"
+#include "cpu/table.h"
 
 namespace vtgfast::cpu::VTGFAST_TARGET {
-
-// Writes linear(codebook, weight, bias), [K, D]. Equal rows of the codebook give equal bits.
-void project_codes(const Codebook& op, float* codes, int threads);
 
 // Codes laid out for finding each one's nearness to a frame: frame . code - |code|^2 / 2. That is minus half
 // their squared distance, but for a term that every code shares.
@@ -23,6 +19,16 @@ class PackedCodes {
  private:
   Scratch packed_, half_norms_;
   Panels panels_;
+};
+
+// linear(codebook, weight, bias), [K, D], rounded as an element is. Equal rows of the codebook give equal
+// bits. They are written to `op.codes`, if that is there.
+struct ProjectedCodes {
+  ProjectedCodes(const Codebook& op, int threads);
+
+  Scratch unsaved;
+  ConstRows rows;
+  PackedCodes packed;
 };
 
 // Writes the parameters' gradients from those of `count` codes: the ones listed in `used`, or all if it is

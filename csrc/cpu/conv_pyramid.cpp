@@ -21,7 +21,7 @@ struct Level {
   std::vector<int64_t> outputs;                      // the real rows of the features
 
   int64_t rows(int64_t stage) const { return static_cast<int64_t>(pairs.size()) >> stage; }
-  int64_t saved(int64_t stage) const { return first_saved + 2 * (rows(0) - rows(stage)); }
+  int64_t saved(int64_t stage) const { return first_saved + 2 * rows(0) - (2 * rows(0) >> stage); }
 };
 
 std::vector<Level> list_levels(const ConvPyramid& op) {
@@ -41,15 +41,11 @@ std::vector<Level> list_levels(const ConvPyramid& op) {
   return levels;
 }
 
-template <typename Body>
-void for_each_sample(const ConvPyramid& op, int threads, const Body& body) {
-  parallel_for(threads_for(op.batch * op.frame_count * op.width * kLanes, threads), op.batch, body);
-}
-
 // Rows of a weight go from [D, 2] to [2, D], the order of a pair of neighbours; and back.
-void separate_taps(const float* weight, int64_t rows, int64_t width, float* __restrict taps) {
+void separate_taps(const Element* weight, int64_t rows, int64_t width, float* __restrict taps) {
   for (int64_t row = 0; row < rows; ++row, weight += 2 * width, taps += 2 * width) {
-    for (int64_t d = 0; d < width; ++d) taps[d] = weight[2 * d], taps[width + d] = weight[2 * d + 1];
+    for (int64_t d = 0; d < width; ++d)
+      taps[d] = to_float(weight[2 * d]), taps[width + d] = to_float(weight[2 * d + 1]);
   }
 }
 
@@ -68,21 +64,30 @@ void share_channels(int64_t count, int threads, const Body& body) {
   });
 }
 
-// [2 D, D], from pairs to channels.
-void pack_forward(const float* weight, const Panels& panels, int threads) {
-  const int64_t width = panels.columns;
-  share_channels(width, threads, [&](Range own) {
-    const Scratch taps(kPanelWidth * 2 * width);
-    for (int64_t first = own.begin; first < own.end; first += kPanelWidth) {
-      const Range panel{first, std::min(first + kPanelWidth, own.end)};
-      separate_taps(weight + first * 2 * width, panel.size(), width, taps.data());
-      panels.slice(panel).pack(transposed({taps.data(), 2 * width}));
-    }
-  });
-}
+// Every stage's convolution as a [2 D, D] matrix, from pairs to channels.
+class Convolutions {
+ public:
+  Convolutions(const ConvPyramid& op, int threads)
+      : width_(op.width), floats_(Panels::floats(2 * width_, width_)), packed_(op.stages.size() * floats_) {
+    const int64_t panels = divide_up(width_, kPanelWidth), tasks = op.stages.size() * panels;
+    parallel_for(threads_for(op.stages.size() * floats_ * kPackingInRows, threads), tasks, [&](int64_t task) {
+      const int64_t stage = task / panels;
+      const Range own = share(width_, panels, task % panels, kPanelWidth);
+      const Scratch taps(kPanelWidth * 2 * width_);
+      separate_taps(op.stages[stage].conv_weight + own.begin * 2 * width_, own.size(), width_, taps.data());
+      (*this)[stage].slice(own).pack(transposed({taps.data(), 2 * width_}));
+    });
+  }
+
+  Panels operator[](int64_t stage) const { return {packed_.data() + stage * floats_, 2 * width_, width_}; }
+
+ private:
+  int64_t width_, floats_;
+  Scratch packed_;
+};
 
 // [D, 2 D], from channels to pairs.
-void pack_backward(const float* weight, const Panels& panels, int threads) {
+void pack_backward(const Element* weight, const Panels& panels, int threads) {
   const int64_t width = panels.depth;
   const Scratch memory(2 * width * width);
   const Rows taps{memory.data(), 2 * width};
@@ -96,13 +101,13 @@ void pack_backward(const float* weight, const Panels& panels, int threads) {
 VTGFAST_INLINE Vec relu(Vec x) { return larger(Vec{}, x); }
 VTGFAST_INLINE Vec through_relu(Vec input, Vec grad) { return input <= 0 ? Vec{} : grad; }
 
-VTGFAST_INLINE Vec affine(const Stage<const float>& stage, Vec normalized, int64_t d, int lanes) {
+VTGFAST_INLINE Vec affine(const Stage<const Element>& stage, Vec normalized, int64_t d, int lanes) {
   return normalized * load(stage.norm_weight + d, lanes) + load(stage.norm_bias + d, lanes);
 }
 
-// LayerNorm and ReLU. `normalized` may be `row` or null, and `out` may be `row`. Returns 1 / deviation.
-VTGFAST_INLINE float normalize(const Stage<const float> stage, const float* row, int64_t width,
-                               float* normalized, float* out) {
+// LayerNorm and ReLU. `normalized` may be null. Returns 1 / deviation.
+VTGFAST_INLINE float normalize(const Stage<const Element> stage, const float* row, int64_t width,
+                               float* normalized, Element* out) {
   const Moments moments = moments_of(row, width);
   for_each_vector(width, [=](int64_t d, int lanes) {
     const Vec unit = (load(row + d, lanes) - moments.mean) * moments.scale;
@@ -112,35 +117,83 @@ VTGFAST_INLINE float normalize(const Stage<const float> stage, const float* row,
   return moments.scale;
 }
 
-void run_stage(const ConvPyramid& op, const Level& level, int64_t number, ConstRows pairs, Rows out,
-               int threads) {
-  const int64_t width = op.width;
-  const Stage<const float> stage = op.stages[level.first_stage + number];
-  const Scratch packed(Panels::floats(2 * width, width));
-  const Panels weight{packed.data(), 2 * width, width};
-  pack_forward(stage.conv_weight, weight, threads);
+// Some of a level's outputs. One task takes them through all its stages, so that they stay in cache.
+struct Part {
+  const Level* level;
+  Range outputs;
 
-  const Chunks chunks(level.rows(number), 2 * width * width, threads);
-  parallel_for(chunks.threads, chunks.count, [&, width](int64_t task) {
-    const Range own = chunks[task];
-    const int64_t stride = round_up(width, kPanelWidth);
-    const Scratch memory(own.size() * stride);
-    float* const convolved = memory.data();
-    multiply_into(pairs.from(own.begin), own.size(), weight,
-                  write_into({convolved, stride}, stage.conv_bias));
+  Range rows(int64_t stage) const {
+    const int64_t shift = level->depth - 1 - stage;
+    return {outputs.begin << shift, outputs.end << shift};
+  }
+  int64_t all_rows() const { return 2 * rows(0).size() - outputs.size(); }
+};
+
+// Largest first. A short level stays whole, so that only one core has to hold its weights.
+std::vector<Part> list_parts(const std::vector<Level>& levels, int64_t all_rows, int threads) {
+  std::vector<Part> parts;
+  for (const Level& level : levels) {
+    const int64_t count = level.outputs.size();
+    if (count == 0) continue;
+    const int64_t most =
+        std::clamp<int64_t>(2 * Chunks::kMostRows >> (level.depth - 1), 1, Chunks::kMostRows);
+    const int64_t by_threads =
+        (2 * Part{&level, {0, count}}.all_rows() * threads + all_rows) / (2 * all_rows);
+    const int64_t pieces = std::max(divide_up(count, most), by_threads);
+    for (int64_t piece = 0; piece < pieces; ++piece) {
+      const Range own = share(count, pieces, piece, most < 4 * Chunks::kUnit ? 1 : Chunks::kUnit);
+      if (own.size() > 0) parts.push_back({&level, own});
+    }
+  }
+  std::stable_sort(parts.begin(), parts.end(),
+                   [](const Part& a, const Part& b) { return a.all_rows() > b.all_rows(); });
+  return parts;
+}
+
+void run_part(const ConvPyramid& op, const Convolutions& convolutions, const Part& part, Element* features) {
+  const Level& level = *part.level;
+  const int64_t width = op.width, stride = odd_stride(width);
+  const Scratch sums(part.rows(0).size() * stride), inner(part.rows(0).size() * width);
+  ConstElementRows pairs{op.x, width, level.pairs.data() + part.rows(0).begin};
+  for (int64_t number = 0; number < level.depth; ++number) {
+    const Stage<const Element> stage = op.stages[level.first_stage + number];
+    const Range own = part.rows(number);
+    multiply_into(pairs, own.size(), convolutions[level.first_stage + number],
+                  write_into({sums.data(), stride}, widened(stage.conv_bias, width).data()));
+    const ElementRows out = number + 1 < level.depth
+                                ? ElementRows{inner.as<Element>(), width}
+                                : ElementRows{features, width, &level.outputs[own.begin]};
     for (int64_t row = 0; row < own.size(); ++row) {
       const int64_t saved = level.saved(number) + own.begin + row;
       float* normalized = op.normalized ? op.normalized + saved * width : nullptr;
-      const float scale = normalize(stage, convolved + row * stride, width, normalized, out[own.begin + row]);
+      const float scale = normalize(stage, sums.data() + row * stride, width, normalized, out[row]);
       if (op.scales) op.scales[saved] = scale;
     }
-  });
+    pairs = {out.data, 2 * width};
+  }
+}
+
+// One sample's mask, its padding, and the levels that have no stage.
+void fill_sample(const ConvPyramid& op, const std::vector<Level>& levels, int64_t sample, Element* features,
+                 uint8_t* mask) {
+  const int64_t width = op.width;
+  for (const Level& level : levels) {
+    const int64_t real = length_of(op, sample) >> level.depth;
+    const int64_t first = sample * op.positions + level.first_position;
+    Element* out = features + first * width;
+    for (int64_t j = 0; j < level.size; ++j) mask[first + j] = j < real;
+    zero_row(out + real * width, (level.size - real) * width);
+    if (level.depth > 0) continue;
+    const Element* x = op.x + sample * op.frame_count * width;
+    for_each_vector(real * width,
+                    [=](int64_t at, int lanes) { store(out + at, relu(load(x + at, lanes)), lanes); });
+  }
 }
 
 // From the gradient of one row of a stage's output to that of its convolution; `out` may be `grad`. Adds to
 // `sums`, the gradients of conv_bias, norm_weight and norm_bias.
-VTGFAST_INLINE void normalize_back(const Stage<const float> stage, const float* normalized, float scale,
-                                   const float* grad, int64_t width, float* out, Rows sums) {
+VTGFAST_INLINE void normalize_back(const Stage<const Element> stage, const float* normalized, float scale,
+                                   const Element* grad, int64_t width, Element* out, Rows sums) {
   float *const conv_bias = sums[0], *const norm_weight = sums[1], *const norm_bias = sums[2];
   Vec total{}, along{};
   for_each_vector(width, [&](int64_t d, int lanes) {
@@ -149,19 +202,20 @@ VTGFAST_INLINE void normalize_back(const Stage<const float> stage, const float* 
     add_to(norm_weight + d, passed * unit);
     add_to(norm_bias + d, passed);
     const Vec grad_unit = passed * load(stage.norm_weight + d, lanes);
-    store(out + d, grad_unit, lanes);
     total += grad_unit;
     along += grad_unit * unit;
   });
   const float mean = sum_of(total) / width, slope = sum_of(along) / width;
   for_each_vector(width, [=](int64_t d, int lanes) {
-    const Vec result = (load(out + d, lanes) - mean - slope * load(normalized + d, lanes)) * scale;
+    const Vec unit = load(normalized + d, lanes);
+    const Vec passed = through_relu(affine(stage, unit, d, lanes), load(grad + d, lanes));
+    const Vec result = (passed * load(stage.norm_weight + d, lanes) - mean - slope * unit) * scale;
     store(out + d, result, lanes);
     add_to(conv_bias + d, result);
   });
 }
 
-void activate(const Stage<const float> stage, const float* normalized, int64_t width, float* out) {
+void activate(const Stage<const Element> stage, const float* normalized, int64_t width, Element* out) {
   for_each_vector(width, [=](int64_t d, int lanes) {
     store(out + d, relu(affine(stage, load(normalized + d, lanes), d, lanes)), lanes);
   });
@@ -169,16 +223,16 @@ void activate(const Stage<const float> stage, const float* normalized, int64_t w
 
 // Where one stage's backward pass reads and writes.
 struct StageFlow {
-  ConstRows grad_output;
-  Rows grad_convolved;  // may be `grad_output`
-  Rows grad_pairs;      // added to in the first stage, and written in the others; null if not wanted
-  Rows pairs;           // where a later stage rebuilds its input
+  ConstElementRows grad_output;
+  ElementRows grad_convolved;  // may be `grad_output`
+  ElementRows grad_pairs;      // added to in the first stage, and written in the others; null if not wanted
+  ElementRows pairs;           // where a later stage rebuilds its input
 };
 
 void differentiate_stage(const ConvPyramid& op, const Level& level, int64_t number, const StageFlow& flow,
                          const Stage<float>& grads, int threads) {
   const int64_t width = op.width, rows = level.rows(number), stride = round_up(width, kLineFloats);
-  const Stage<const float>* stage = &op.stages[level.first_stage + number];
+  const Stage<const Element>* stage = &op.stages[level.first_stage + number];
   const Scratch packed(Panels::floats(width, 2 * width));
   const Panels weight{packed.data(), width, 2 * width};
   if (flow.grad_pairs.data) pack_backward(stage->conv_weight, weight, threads);
@@ -195,7 +249,7 @@ void differentiate_stage(const ConvPyramid& op, const Level& level, int64_t numb
                      flow.grad_convolved[row], {sums[task], stride});
     }
     if (flow.grad_pairs.data) {
-      const Rows target = flow.grad_pairs.from(own.begin);
+      const ElementRows target = flow.grad_pairs.from(own.begin);
       multiply_into(flow.grad_convolved.from(own.begin), own.size(), weight,
                     number == 0 ? add_into(target) : write_into(target));
     }
@@ -209,8 +263,9 @@ void differentiate_stage(const ConvPyramid& op, const Level& level, int64_t numb
   write_column_sums(sums.from(0, 2 * stride), chunks.count, width, grads.norm_bias);
 
   if (!grads.conv_weight) return;
-  const ConstRows pairs = number > 0 ? flow.pairs : ConstRows{op.x, width, level.pairs.data()};
-  const Rows taps{packed.data(), 2 * width};
+  const ConstElementRows pairs = number > 0 ? flow.pairs : ConstElementRows{op.x, width, level.pairs.data()};
+  const Scratch memory(2 * width * width);
+  const Rows taps{memory.data(), 2 * width};
   gemm({width, 2 * width, rows}, transposed(flow.grad_convolved), plain(pairs), write_into(taps), threads);
   share_channels(width, threads, [&](Range own) {
     interleave_taps(taps[own.begin], own.size(), width, grads.conv_weight + own.begin * 2 * width);
@@ -219,51 +274,38 @@ void differentiate_stage(const ConvPyramid& op, const Level& level, int64_t numb
 
 }  // namespace
 
-void conv_pyramid_forward(const ConvPyramid& op, float* features, uint8_t* mask, int threads) {
+void conv_pyramid_forward(const ConvPyramid& op, Element* features, uint8_t* mask, int threads) {
   const int64_t width = op.width;
   const std::vector<Level> levels = list_levels(op);
   prefer_huge_pages(features, op.batch * op.positions * width);
   if (op.normalized) prefer_huge_pages(op.normalized, op.batch * op.saved_positions * width);
 
-  for_each_sample(op, threads, [&](int64_t sample) {
-    for (const Level& level : levels) {
-      const int64_t real = length_of(op, sample) >> level.depth;
-      const int64_t first = sample * op.positions + level.first_position;
-      float* out = features + first * width;
-      for (int64_t j = 0; j < level.size; ++j) mask[first + j] = j < real;
-      std::fill(out + real * width, out + level.size * width, 0.0f);
-      if (level.depth > 0) continue;
-      const float* x = op.x + sample * op.frame_count * width;
-      for_each_vector(real * width,
-                      [=](int64_t at, int lanes) { store(out + at, relu(load(x + at, lanes)), lanes); });
-    }
-  });
+  const auto convolutions =
+      prepare<Convolutions>(op, {width, static_cast<int64_t>(op.stages.size())}, threads);
 
-  for (const Level& level : levels) {
-    if (level.pairs.empty()) continue;
-    const Scratch even(level.rows(0) * width), odd(level.rows(1) * width);
-    ConstRows pairs{op.x, width, level.pairs.data()};
-    for (int64_t number = 0; number < level.depth; ++number) {
-      const Rows inner{(number % 2 ? odd : even).data(), width}, last{features, width, level.outputs.data()};
-      run_stage(op, level, number, pairs, number + 1 < level.depth ? inner : last, threads);
-      pairs = {inner.data, 2 * width};
-    }
-  }
+  const int64_t all_rows = levels.empty() ? 0 : levels.back().saved(levels.back().depth);
+  threads = threads_for((2 * all_rows * width + op.batch * op.frame_count * kLanes) * width, threads);
+  const std::vector<Part> parts = list_parts(levels, all_rows, threads);
+  const int64_t count = parts.size();
+  parallel_for(threads, count + op.batch, [&](int64_t task) {
+    task < count ? run_part(op, *convolutions, parts[task], features)
+                 : fill_sample(op, levels, task - count, features, mask);
+  });
 }
 
-void conv_pyramid_backward(const ConvPyramid& op, const float* upstream, float* grad_x,
+void conv_pyramid_backward(const ConvPyramid& op, const Element* upstream, Element* grad_x,
                            const Stage<float>* grad_stages, int threads) {
   const int64_t width = op.width, floats = op.frame_count * width;
   const std::vector<Level> levels = list_levels(op);
   if (grad_x) {
     prefer_huge_pages(grad_x, op.batch * floats);
-    for_each_sample(op, threads, [&](int64_t sample) {
-      const float* x = op.x + sample * floats;
-      float* out = grad_x + sample * floats;
-      std::fill_n(out, floats, 0.0f);
+    parallel_for(threads_for(op.batch * floats * kLanes, threads), op.batch, [&](int64_t sample) {
+      const Element* x = op.x + sample * floats;
+      Element* out = grad_x + sample * floats;
+      zero_row(out, floats);
       for (const Level& level : levels) {
         if (level.depth > 0) continue;
-        const float* grad = upstream + (sample * op.positions + level.first_position) * width;
+        const Element* grad = upstream + (sample * op.positions + level.first_position) * width;
         for_each_vector(length_of(op, sample) * width, [=](int64_t at, int lanes) {
           add_to(out + at, through_relu(load(x + at, lanes), load(grad + at, lanes)), lanes);
         });
@@ -274,12 +316,13 @@ void conv_pyramid_backward(const ConvPyramid& op, const float* upstream, float* 
   for (const Level& level : levels) {
     const Scratch even(level.rows(0) * width), odd(level.rows(1) * width), rebuilt(level.rows(0) * width);
     for (int64_t number = level.depth - 1; number >= 0; --number) {
-      const Rows own{(number % 2 ? odd : even).data(), width};
-      const StageFlow flow{number + 1 < level.depth ? own : ConstRows{upstream, width, level.outputs.data()},
-                           own,
-                           number > 0 ? Rows{(number % 2 ? even : odd).data(), 2 * width}
-                                      : Rows{grad_x, width, level.pairs.data()},
-                           {rebuilt.data(), 2 * width}};
+      const ElementRows own{(number % 2 ? odd : even).as<Element>(), width};
+      const StageFlow flow{
+          number + 1 < level.depth ? own : ConstElementRows{upstream, width, level.outputs.data()},
+          own,
+          number > 0 ? ElementRows{(number % 2 ? even : odd).as<Element>(), 2 * width}
+                     : ElementRows{grad_x, width, level.pairs.data()},
+          {rebuilt.as<Element>(), 2 * width}};
       differentiate_stage(op, level, number, flow, grad_stages[level.first_stage + number], threads);
     }
   }

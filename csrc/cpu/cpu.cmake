@@ -1,6 +1,6 @@
 # Adds the CPU kernels to the target _C: one copy of each source for every instruction set.
 
-option(VTGFAST_EMULATE_AVX512 "Compile the 16-lane kernels for AVX2, to test them on a machine without AVX-512" OFF)
+option(VTGFAST_EMULATE_AVX512 "Compile the AVX-512 and AMX kernels for AVX2, to test them on a machine without those" OFF)
 
 target_sources(_C PRIVATE csrc/bindings/cpu.cpp csrc/cpu/dispatch.cpp csrc/cpu/scratch.cpp csrc/cpu/threads.cpp)
 
@@ -15,9 +15,13 @@ else()
   file(WRITE "${note}" "${lack}")
 endif()
 
-function(add_instruction_set name lanes)
-  set(sources bilstm codebook_assign codes conv_pyramid gemm normed_linear probes soft_assign
-              span_argmax span_topk table temporal_nms word_gate)
+# A set whose `element` is bfloat16 has only the ops that multiply matrices.
+function(add_instruction_set name lanes element)
+  set(sources bilstm codebook_assign codes conv_pyramid gemm normed_linear probes soft_assign table
+              tiles_${element} word_gate)
+  if(element STREQUAL float32)
+    list(APPEND sources span_argmax span_topk temporal_nms)
+  endif()
   list(TRANSFORM sources REPLACE ".+" "csrc/cpu/\\0.cpp")
   add_library(${name} OBJECT ${sources})
   target_include_directories(${name} PRIVATE csrc)
@@ -28,15 +32,26 @@ endfunction()
 
 # The order matters. Our own code has a namespace for each set, but the standard library's templates do not,
 # and the linker keeps the first copy of each. Slowest first, that copy runs wherever any of its callers can.
-add_instruction_set(baseline 4)
+add_instruction_set(baseline 4 float32)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set_property(SOURCE csrc/cpu/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS VTGFAST_X86)
   # Haswell's tuning, since older GCCs' generic one splits unaligned 32-byte loads in two.
-  add_instruction_set(avx2 8 -mavx2 -mfma -mtune=haswell)
+  add_instruction_set(avx2 8 float32 -mavx2 -mfma -mtune=haswell)
   if(VTGFAST_EMULATE_AVX512)
     set_property(SOURCE csrc/cpu/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS VTGFAST_EMULATE_AVX512)
-    add_instruction_set(avx512 16 -mavx2 -mfma)
+    set(avx512 -mavx2 -mfma)
   else()
-    add_instruction_set(avx512 16 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprefer-vector-width=512)
+    set(avx512 -mavx512f -mavx512dq -mavx512bw -mavx512vl -mfma -mprefer-vector-width=512)
+    set(bf16 -mavx512bf16)
+    set(amx -mamx-tile -mamx-bf16)
+  endif()
+  add_instruction_set(avx512 16 float32 ${avx512})
+
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mamx-bf16 VTGFAST_COMPILES_AMX)  # GCC 11 and Clang 11 on
+  if(VTGFAST_COMPILES_AMX)
+    set_property(SOURCE csrc/cpu/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS VTGFAST_BFLOAT16_SETS)
+    add_instruction_set(avx512_bf16 16 bfloat16 ${avx512} ${bf16} -DVTGFAST_BFLOAT16)
+    add_instruction_set(amx 16 bfloat16 ${avx512} ${bf16} ${amx} -DVTGFAST_BFLOAT16 -DVTGFAST_AMX)
   endif()
 endif()

@@ -10,6 +10,8 @@ namespace vtgfast::cpu {
 struct InstructionSet {
   const char* name;
   const Kernels* kernels;
+  const ProductKernels<float>* float32;
+  const ProductKernels<BFloat16>* bfloat16;  // null if the set cannot multiply that
 };
 
 // Those that this machine can run, slowest first.

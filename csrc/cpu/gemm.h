@@ -1,103 +1,20 @@
 // Matrix products. `gemm` is a whole, threaded product. An op that fuses more packs its right operand into
 // `Panels` and calls `multiply` with an epilogue, inside its own tasks.
+//
+// Where elements are bfloat16, an operand of floats is rounded to that. Sums are always float32.
 #pragma once
 
 #include <algorithm>
-#include <type_traits>
+#include <optional>
 
-#include "cpu/simd.h"
-#include "cpu/threads.h"
+#include "cpu/tiles.h"
 
 namespace vtgfast::cpu::VTGFAST_TARGET {
-
-// A tile's sums, one row of a panel and a broadcast fill the registers: 12 + 2 + 1 of 16, or 24 + 4 + 1
-// of 32.
-constexpr int kTileRows = 6;
-constexpr int kTileVectors = kLanes == 16 ? 4 : 2;
-constexpr int kPanelWidth = kTileVectors * kLanes;
-// What packing a matrix costs, in rows multiplied by it.
-constexpr int64_t kPackingInRows = 3 * kLanes;
-
-// A stride of an odd number of cache lines, or a tile's rows would compete for the same places in the cache.
-constexpr int64_t odd_stride(int64_t width) { return round_up(width, kLineFloats) | kLineFloats; }
-
-// Rows of floats, evenly spaced or picked by an index. Picking is how padding is skipped with no copy.
-template <typename Float>
-struct RowsOf {
-  Float* data;
-  int64_t stride;
-  const int64_t* index = nullptr;
-
-  Float* operator[](int64_t row) const { return data + (index ? index[row] : row) * stride; }
-
-  RowsOf from(int64_t row, int64_t column = 0) const {
-    return index ? RowsOf{data + column, stride, index + row} : RowsOf{data + row * stride + column, stride};
-  }
-
-  template <typename Const, typename = std::enable_if_t<std::is_same_v<Const, const Float>>>
-  operator RowsOf<Const>() const {
-    return {data, stride, index};
-  }
-};
-using Rows = RowsOf<float>;
-using ConstRows = RowsOf<const float>;
-
-struct Operand {
-  ConstRows rows;
-  bool is_transposed;
-
-  // The part that starts at this row and column of the matrix as it is multiplied.
-  Operand from(int64_t row, int64_t column) const {
-    return {is_transposed ? rows.from(column, row) : rows.from(row, column), is_transposed};
-  }
-};
-inline Operand plain(ConstRows rows) { return {rows, false}; }
-inline Operand transposed(ConstRows rows) { return {rows, true}; }
-
-// A [depth, columns] matrix as strips of [depth, kPanelWidth], the last filled up with zeros.
-struct Panels {
-  float* data;
-  int64_t depth, columns;
-
-  static int64_t floats(int64_t depth, int64_t columns) { return depth * round_up(columns, kPanelWidth); }
-  int64_t count() const { return divide_up(columns, kPanelWidth); }
-  float* operator[](int64_t panel) const { return data + panel * depth * kPanelWidth; }
-
-  // The columns in `range`, which starts at a panel's edge.
-  Panels slice(Range range) const { return {data + range.begin * depth, depth, range.size()}; }
-  void pack(Operand source) const;
-};
-
-struct Tile {
-  Vec sums[kTileRows][kTileVectors];
-};
-
-// The first `rows` rows of `a`, at most kTileRows, times one panel.
-void multiply_tile(ConstRows a, int rows, const float* panel, int64_t depth, Tile& tile);
-
-// Calls `epilogue(row, column, sums, lanes)` on each vector of a tile that starts at `row` and `column`.
-template <typename Epilogue>
-VTGFAST_INLINE void finish_tile(const Tile& tile, int64_t row, int rows, int64_t column, int64_t columns,
-                                const Epilogue& epilogue) {
-  if (column + kPanelWidth <= columns) {
-#pragma GCC unroll 6
-    for (int r = 0; r < rows; ++r) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kTileVectors; ++v) epilogue(row + r, column + v * kLanes, tile.sums[r][v], kLanes);
-    }
-    return;
-  }
-  for (int r = 0; r < rows; ++r) {
-    for (int64_t v = 0, at = column; at < columns; ++v, at += kLanes) {
-      epilogue(row + r, at, tile.sums[r][v], static_cast<int>(std::min<int64_t>(kLanes, columns - at)));
-    }
-  }
-}
 
 // Calls `epilogue(row, column, sums, lanes)` once on each vector of a b. Each panel is read once, so this
 // suits a few rows that stay in cache. Going `backwards` every other time finds the last panels still there.
 template <typename Epilogue>
-VTGFAST_INLINE void multiply(ConstRows a, int64_t rows, const Panels& b, const Epilogue& epilogue,
+VTGFAST_INLINE void multiply(const LeftRows& a, int64_t rows, const Panels& b, const Epilogue& epilogue,
                              bool backwards = false) {
   const int64_t panels = b.count();
   Tile tile;
@@ -105,7 +22,7 @@ VTGFAST_INLINE void multiply(ConstRows a, int64_t rows, const Panels& b, const E
     const int64_t panel = backwards ? panels - 1 - step : step;
     for (int64_t row = 0; row < rows; row += kTileRows) {
       const int height = static_cast<int>(std::min<int64_t>(kTileRows, rows - row));
-      multiply_tile(a.from(row), height, b[panel], b.depth, tile);
+      a.multiply(row, height, b[panel], tile);
       finish_tile(tile, row, height, panel * kPanelWidth, b.columns, epilogue);
     }
   }
@@ -114,7 +31,8 @@ VTGFAST_INLINE void multiply(ConstRows a, int64_t rows, const Panels& b, const E
 // Rows cut into tasks that stay in cache while a packed matrix goes by, the same number for every thread.
 // There is always at least one, and any may be empty.
 struct Chunks {
-  static constexpr int64_t kMostRows = 16 * kTileRows;
+  static constexpr int64_t kMostRows = 96;
+  static constexpr int64_t kUnit = std::min(kTileRows, 16);
   int64_t rows;
   int threads;
   int64_t count;
@@ -124,29 +42,71 @@ struct Chunks {
         threads(threads_for(rows * multiply_adds_per_row, most_threads)),
         count(round_up(std::max<int64_t>(1, divide_up(rows, kMostRows)), threads)) {}
 
-  Range operator[](int64_t task) const { return share(rows, count, task, kTileRows); }
+  Range operator[](int64_t task) const { return share(rows, count, task, kUnit); }
 };
 
 struct Extent {
   int64_t rows, columns, depth;
 };
 
-struct Destination {
-  Rows rows;
-  bool accumulate;
-  const float* bias;  // one a column, or null
-};
-inline Destination write_into(Rows rows, const float* bias = nullptr) { return {rows, false, bias}; }
-inline Destination add_into(Rows rows) { return {rows, true, nullptr}; }
-
 // A few rows times a packed matrix of some depth, on this thread.
-void multiply_into(ConstRows a, int64_t rows, const Panels& b, const Destination& out);
+void multiply_into(SourceRows a, int64_t rows, const Panels& b, const Destination& out);
 
 // a [rows, depth] times b [depth, columns]. Any extent may be 0. Equal rows of a plain a give equal bits.
 void gemm(Extent extent, Operand a, Operand b, Destination out, int threads);
 
+// A right operand that is packed once for many products, in blocks of its depth that each fit the cache.
+class PackedMatrix {
+ public:
+  // Every block but the last is `block_depth` deep; by default, as deep as `gemm` takes them.
+  PackedMatrix(Operand source, int64_t depth, int64_t columns, int threads, int64_t block_depth = 0);
+
+  Panels block_at(int64_t first) const {
+    return {packed_.data() + first / block_depth_ * Panels::floats(block_depth_, columns_),
+            std::min(block_depth_, depth_ - first), columns_};
+  }
+
+  // `rows` rows times the whole matrix. Each block adds to `out`, which rounds again if it is bfloat16.
+  void multiply(SourceRows a, int64_t rows, const Destination& out, int threads = 1) const;
+
+ private:
+  int64_t depth_, columns_, block_depth_;
+  Scratch packed_;
+};
+
+// A layer's weight as a right operand. Unless it is `reused`, each product packs what it needs.
+class Weight {
+ public:
+  Weight(Operand source, int64_t depth, int64_t columns, bool reused, int threads)
+      : depth_(depth), columns_(columns), source_(source) {
+    if (reused) packed_.emplace(source_, depth, columns, threads);
+  }
+
+  void apply(SourceRows x, int64_t rows, const Destination& out, int threads) const {
+    if (packed_) return packed_->multiply(x, rows, out, threads);
+    gemm({rows, columns_, depth_}, plain(x), source_, out, threads);
+  }
+
+ private:
+  int64_t depth_, columns_;
+  Operand source_;
+  std::optional<PackedMatrix> packed_;
+};
+
 // sums[column] += the sum of that column over `rows` rows.
-void add_column_sums(ConstRows source, int64_t rows, int64_t columns, float* sums);
+template <typename Float>
+void add_column_sums(RowsOf<Float> source, int64_t rows, int64_t columns, float* sums) {
+  constexpr int64_t kRun = 8;
+  for (int64_t first = 0; first < rows; first += kRun) {
+    const int64_t last = std::min(first + kRun, rows);
+    for_each_vector(columns, [&](int64_t column, int lanes) {
+      Vec total{};
+      for (int64_t row = first; row < last; ++row) total += load(source[row] + column, lanes);
+      add_to(sums + column, total, lanes);
+    });
+  }
+}
+
 // The same from 0. Does nothing if `sums` is null.
 void write_column_sums(ConstRows source, int64_t rows, int64_t columns, float* sums);
 

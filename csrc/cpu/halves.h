@@ -1,4 +1,4 @@
-// Reading float16 and bfloat16, with no instruction that only some processors have.
+// Vectors of 16-bit numbers, and reading float16 and bfloat16 on any processor.
 #pragma once
 
 #include <algorithm>
@@ -9,11 +9,37 @@
 
 namespace vtgfast::cpu::VTGFAST_TARGET {
 
-VTGFAST_INLINE Bits load_halves(const uint16_t* source, int lanes) {
-  using Halves = uint16_t __attribute__((vector_size(kLanes * sizeof(uint16_t))));
+using Halves = uint16_t __attribute__((vector_size(kLanes * sizeof(uint16_t))));
+typedef Halves UnalignedHalves __attribute__((aligned(sizeof(uint16_t))));
+
+// These two touch only the first `lanes` elements; the others load as 0.
+VTGFAST_INLINE Halves load_narrow(const uint16_t* source, int lanes) {
+  if (__builtin_expect(lanes == kLanes, 1)) return *reinterpret_cast<const UnalignedHalves*>(source);
+#ifdef __AVX512BW__
+  return reinterpret_cast<Halves>(_mm256_maskz_loadu_epi16((1u << lanes) - 1, source));
+#endif
   Halves halves{};
   std::memcpy(&halves, source, lanes * sizeof(uint16_t));
+  return halves;
+}
+
+VTGFAST_INLINE void store_halves(uint16_t* target, Halves halves, int lanes) {
+  if (__builtin_expect(lanes == kLanes, 1)) return void(*reinterpret_cast<UnalignedHalves*>(target) = halves);
+#ifdef __AVX512BW__
+  return _mm256_mask_storeu_epi16(target, (1u << lanes) - 1, reinterpret_cast<__m256i>(halves));
+#endif
+  std::memcpy(target, &halves, lanes * sizeof(uint16_t));
+}
+
+VTGFAST_INLINE Bits zero_extend(Halves halves) {
+#ifdef __AVX512F__  // where GCC would convert each half of the vector by itself
+  return reinterpret_cast<Bits>(_mm512_maskz_cvtepu16_epi32(0xffff, reinterpret_cast<__m256i>(halves)));
+#endif
   return __builtin_convertvector(halves, Bits);
+}
+
+VTGFAST_INLINE Bits load_halves(const uint16_t* source, int lanes) {
+  return zero_extend(load_narrow(source, lanes));
 }
 
 // No step makes a subnormal float, which the kernels would flush.

@@ -1,23 +1,32 @@
 // What the CPU kernels take, and the table through which one instruction set's copies are called.
 //
-// Arrays are contiguous and float32 unless typed otherwise. No output may overlap another array.
+// Arrays are contiguous. No output may overlap another array. `Element` is float, or BFloat16 where the
+// processor multiplies that. What is saved for a backward pass is float32 either way, as is every gradient
+// but the frames'.
 #pragma once
 
 #include <cstdint>
 #include <vector>
 
+#include "cpu/prepared.h"
+
 namespace vtgfast::cpu {
 
-struct WordGate {
+struct BFloat16 {
+  uint16_t bits;
+};
+
+template <typename Element>
+struct WordGateOf {
   int64_t batch, frame_count, word_count, width, word_width;  // B, T, N, D, Dq
-  const float* frames;                                        // [B, T, D]
-  const float* words;                                         // [B, N, Dq]
-  const float* w_v;                                           // [D, D]
-  const float* w_q;                                           // [D, Dq]
-  const float* b;                                             // [D]
-  const float* p;                                             // [D]
-  const float* w_g;                                           // [D, Dq]
-  const float* b_g;                                           // [D], or null
+  const Element* frames;                                      // [B, T, D]
+  const Element* words;                                       // [B, N, Dq]
+  const Element* w_v;                                         // [D, D]
+  const Element* w_q;                                         // [D, Dq]
+  const Element* b;                                           // [D]
+  const Element* p;                                           // [D]
+  const Element* w_g;                                         // [D, Dq]
+  const Element* b_g;                                         // [D], or null
   const uint8_t* frame_mask;                                  // [B, T], or null
   const uint8_t* word_mask;                                   // [B, N], or null
 
@@ -25,22 +34,27 @@ struct WordGate {
   float* frame_terms;  // [B T, D]: w_v frame
   float* word_terms;   // [B N, 2 D]: w_q word + b, then w_g word
   float* attention;    // [B T, N]
+
+  Prepared* prepared = nullptr;  // null unless the weights are frozen
 };
 
 // Each has the shape of its input, or is null if not wanted.
-struct WordGateGradients {
-  float *frames, *words, *w_v, *w_q, *b, *p, *w_g, *b_g;
+template <typename Element>
+struct WordGateGradientsOf {
+  Element* frames;
+  float *words, *w_v, *w_q, *b, *p, *w_g, *b_g;
 };
 
 // One layer. Arrays of two hold the forward direction, then the reverse one.
-struct BiLstm {
+template <typename Element>
+struct BiLstmOf {
   int64_t batch, frame_count, width, hidden;  // B, T, D, H
-  const float* x;                             // [B, T, D]
+  const Element* x;                           // [B, T, D]
   const int64_t* lengths;                     // [B], each in [0, T]; or null
-  const float* w_ih[2];                       // [4 H, D], gates in the order i, f, g, o
-  const float* w_hh[2];                       // [4 H, H]
-  const float* b_ih[2];                       // [4 H]
-  const float* b_hh[2];                       // [4 H]
+  const Element* w_ih[2];                     // [4 H, D], gates in the order i, f, g, o
+  const Element* w_hh[2];                     // [4 H, H]
+  const Element* b_ih[2];                     // [4 H]
+  const Element* b_hh[2];                     // [4 H]
 
   // With a `source`, x is [x_rows, D], and each frame is the row that it names. Otherwise x_rows is B T.
   const int64_t* source;  // [B, T], each in [0, x_rows); or null
@@ -49,6 +63,8 @@ struct BiLstm {
   // Written by the forward pass for the backward one, real frames first. All null at inference.
   float* gates[2];  // [B T, 4 H], after their sigmoid or tanh
   float* cells[2];  // [B T, H]
+
+  Prepared* prepared = nullptr;  // null unless the weights are frozen
 };
 
 // The results; or their gradients, of which any may be null.
@@ -60,8 +76,10 @@ struct BiLstmResults {
 };
 
 // Null if not wanted. Both biases have the same gradient.
-struct BiLstmGradients {
-  float *x, *w_ih[2], *w_hh[2], *bias[2];
+template <typename Element>
+struct BiLstmGradientsOf {
+  Element* x;
+  float *w_ih[2], *w_hh[2], *bias[2];
 };
 
 struct SpanSearch {
@@ -89,39 +107,48 @@ struct Suppression {
 };
 
 // The inputs of codebook_assign and soft_assign.
-struct Codebook {
+template <typename Element>
+struct CodebookOf {
   int64_t batch, frame_count, width, code_count, code_width;  // B, T, D, K (under 2^30), C
-  const float* z;                                             // [B, T, D]
-  const float* codebook;                                      // [K, C]
-  const float* weight;                                        // [D, C], or null if C is D
-  const float* bias;                                          // [D], or null
+  const Element* z;                                           // [B, T, D]
+  const Element* codebook;                                    // [K, C]
+  const Element* weight;                                      // [D, C], or null if C is D
+  const Element* bias;                                        // [D], or null
   const uint8_t* mask;                                        // [B, T], or null
 
   // Written by the forward pass for the backward one. Null at inference.
   float* codes;  // [K, D]
+
+  Prepared* prepared = nullptr;  // null unless the weights are frozen
 };
 
 // Each has the shape of its input, or is null if not wanted.
-struct CodebookGradients {
-  float *z, *codebook, *weight, *bias;
+template <typename Element>
+struct CodebookGradientsOf {
+  Element* z;
+  float *codebook, *weight, *bias;
 };
 
-struct Assignment {
-  int64_t* indices;  // [B, T]
-  float* quantized;  // [B, T, D]
+template <typename Element>
+struct AssignmentOf {
+  int64_t* indices;    // [B, T]
+  Element* quantized;  // [B, T, D]
   float *codebook_loss, *commitment_loss;
   int64_t* counts;  // [K]
 };
 
 // Any may be null.
-struct AssignmentGradients {
-  const float *quantized, *codebook_loss, *commitment_loss;
+template <typename Element>
+struct AssignmentGradientsOf {
+  const Element* quantized;
+  const float *codebook_loss, *commitment_loss;
 };
 
 constexpr int64_t kMostListed = 64;
 constexpr int32_t kUnlisted = -1;
 
-struct SoftAssign : Codebook {
+template <typename Element>
+struct SoftAssignOf : CodebookOf<Element> {
   double temperature;
 
   // Written by the forward pass for the backward one: the codes that hold a frame's weight, if they are few.
@@ -140,81 +167,97 @@ struct Stage {
   Float *conv_bias, *norm_weight, *norm_bias;  // [D]
 };
 
-struct ConvPyramid {
-  int64_t batch, frame_count, width;       // B, T, D
-  int64_t positions;                       // P: the levels' sizes together
-  int64_t saved_positions;                 // S: each level's size times 2^depth - 1, together
-  const float* x;                          // [B, T, D]
-  const int64_t* lengths;                  // [B], each in [0, T]; or null
-  std::vector<int64_t> depths;             // each level's number of stages
-  std::vector<Stage<const float>> stages;  // level by level
+template <typename Element>
+struct ConvPyramidOf {
+  int64_t batch, frame_count, width;         // B, T, D
+  int64_t positions;                         // P: the levels' sizes together
+  int64_t saved_positions;                   // S: each level's size times 2^depth - 1, together
+  const Element* x;                          // [B, T, D]
+  const int64_t* lengths;                    // [B], each in [0, T]; or null
+  std::vector<int64_t> depths;               // each level's number of stages
+  std::vector<Stage<const Element>> stages;  // level by level
 
   // Written by the forward pass for the backward one, stage by stage. Both null at inference.
   float* normalized;  // [B S, D]: LayerNorm's result before its weight and bias
   float* scales;      // [B S]: 1 / deviation
+
+  Prepared* prepared = nullptr;  // null unless the weights are frozen
 };
 
 enum class FloatType { kFloat32, kFloat16, kBFloat16 };
 
-struct NormedLinear {
+template <typename Element>
+struct NormedLinearOf {
   int64_t batch, frame_count, tokens, x_width, width, out_width;  // B, T, P, C, C + E, D
   const void* x;                                                  // [B, T, P, C], of `x_type`
   FloatType x_type;
-  const float* weight;                   // [D, C + E]
-  const float *norm_weight, *norm_bias;  // [C + E]
-  const float* bias;                     // [D], or null
-  const float* extra;                    // [B, T, E], or null if E is 0
-  const uint8_t* keep;                   // [B, T, P, ceil((C + E) / 8)]: a bit a channel; or null
-  const uint8_t* mask;                   // [B, T], or null
+  const Element* weight;                   // [D, C + E]
+  const Element *norm_weight, *norm_bias;  // [C + E]
+  const Element* bias;                     // [D], or null
+  const float* extra;                      // [B, T, E], or null if E is 0
+  const uint8_t* keep;                     // [B, T, P, ceil((C + E) / 8)]: a bit a channel; or null
+  const uint8_t* mask;                     // [B, T], or null
   bool relu;
   float keep_scale;
 };
 
 // Each has the shape of its input, or is null if not wanted.
-struct NormedLinearGradients {
-  float *weight, *x, *norm_weight, *norm_bias, *bias;
+template <typename Element>
+struct NormedLinearGradientsOf {
+  Element* x;
+  float *weight, *norm_weight, *norm_bias, *bias;
 };
 
 // out [rows, columns] = a b + bias, or out += a b. A transposed operand is stored with its axes swapped.
-struct DenseProduct {
+template <typename Element>
+struct DenseProductOf {
   int64_t rows, columns, depth;
-  const float *a, *b, *bias;
+  const Element *a, *b;
+  const float* bias;
   bool a_transposed, b_transposed, accumulate;
   float* out;
 };
 
 enum class MathFunction { kExp, kSigmoid, kTanh };
 
+// The ops that multiply matrices.
+template <typename Element>
+struct ProductKernels {
+  void (*word_gate_forward)(const WordGateOf<Element>&, Element* output, int threads);
+  void (*word_gate_backward)(const WordGateOf<Element>&, const Element* upstream,
+                             const WordGateGradientsOf<Element>&, int threads);
+  void (*bilstm_forward)(const BiLstmOf<Element>&, const BiLstmResults<Element>&, int threads);
+  void (*bilstm_backward)(const BiLstmOf<Element>&, const BiLstmResults<const Element>& upstream,
+                          const BiLstmGradientsOf<Element>&, int threads);
+  void (*codebook_assign_forward)(const CodebookOf<Element>&, const AssignmentOf<Element>&, int threads);
+  // `indices` are the forward pass's, each in [-1, K).
+  void (*codebook_assign_backward)(const CodebookOf<Element>&, const int64_t* indices,
+                                   const AssignmentGradientsOf<Element>& upstream,
+                                   const CodebookGradientsOf<Element>&, int threads);
+  void (*soft_assign_forward)(const SoftAssignOf<Element>&, Element* output, int threads);
+  void (*soft_assign_backward)(const SoftAssignOf<Element>&, const Element* upstream,
+                               const CodebookGradientsOf<Element>&, int threads);
+  // `features` and `upstream` are [B, P, D], and `mask` is [B, P]. `grad_x` may be null.
+  void (*conv_pyramid_forward)(const ConvPyramidOf<Element>&, Element* features, uint8_t* mask, int threads);
+  void (*conv_pyramid_backward)(const ConvPyramidOf<Element>&, const Element* upstream, Element* grad_x,
+                                const Stage<float>* grad_stages, int threads);
+  // `output` and `upstream` are [B, T, P, D].
+  void (*normed_linear_forward)(const NormedLinearOf<Element>&, Element* output, int threads);
+  void (*normed_linear_backward)(const NormedLinearOf<Element>&, const Element* upstream,
+                                 const NormedLinearGradientsOf<Element>&, int threads);
+  // The shared product by itself, for tests and benchmarks.
+  void (*dense_product)(const DenseProductOf<Element>&, int threads);
+};
+
+// The others, which take float32 alone.
 struct Kernels {
-  void (*word_gate_forward)(const WordGate&, float* output, int threads);
-  void (*word_gate_backward)(const WordGate&, const float* upstream, const WordGateGradients&, int threads);
-  void (*bilstm_forward)(const BiLstm&, const BiLstmResults<float>&, int threads);
-  void (*bilstm_backward)(const BiLstm&, const BiLstmResults<const float>& upstream, const BiLstmGradients&,
-                          int threads);
   void (*span_argmax)(const SpanSearch&, const Spans&, int threads);
   // A span is dropped at an IoU of `nms_iou` or more, so anything above 1 drops none.
   void (*span_topk)(const SpanSearch&, int64_t k, float nms_iou, const Spans&, int threads);
   // `order` and `scores` are [B, M].
   void (*temporal_nms)(const Suppression&, int64_t* order, float* scores, int threads);
-  void (*codebook_assign_forward)(const Codebook&, const Assignment&, int threads);
-  // `indices` are the forward pass's, each in [-1, K).
-  void (*codebook_assign_backward)(const Codebook&, const int64_t* indices,
-                                   const AssignmentGradients& upstream, const CodebookGradients&,
-                                   int threads);
-  void (*soft_assign_forward)(const SoftAssign&, float* output, int threads);
-  void (*soft_assign_backward)(const SoftAssign&, const float* upstream, const CodebookGradients&,
-                               int threads);
-  // `features` and `upstream` are [B, P, D], and `mask` is [B, P]. `grad_x` may be null.
-  void (*conv_pyramid_forward)(const ConvPyramid&, float* features, uint8_t* mask, int threads);
-  void (*conv_pyramid_backward)(const ConvPyramid&, const float* upstream, float* grad_x,
-                                const Stage<float>* grad_stages, int threads);
-  // `output` and `upstream` are [B, T, P, D].
-  void (*normed_linear_forward)(const NormedLinear&, float* output, int threads);
-  void (*normed_linear_backward)(const NormedLinear&, const float* upstream, const NormedLinearGradients&,
-                                 int threads);
 
-  // The shared parts by themselves, for tests and benchmarks.
-  void (*dense_product)(const DenseProduct&, int threads);
+  // For tests and benchmarks.
   void (*apply_math)(MathFunction, const float* x, float* y, int64_t count);
   double (*multiply_add_burst)(int64_t rounds, int threads);  // returns the operations done
 };

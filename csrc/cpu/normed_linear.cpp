@@ -1,7 +1,7 @@
 // The linear layer's input is made a chunk of rows at a time, in cache, and made again for the backward pass.
 #include <vector>
 
-#include "cpu/deep_panels.h"
+#include "cpu/gemm.h"
 #include "cpu/halves.h"
 #include "cpu/row_math.h"
 #include "cpu/table.h"
@@ -12,20 +12,21 @@ namespace {
 constexpr int64_t kBackwardRows = 2 * Chunks::kMostRows;  // the depth of the weight's gradient
 
 // Lists the tokens of real frames, and writes zeros over the others' rows of `padded`.
-std::vector<int64_t> real_tokens(const NormedLinear& op, float* padded, int64_t width) {
+std::vector<int64_t> real_tokens(const NormedLinear& op, Element* padded, int64_t width) {
   std::vector<int64_t> tokens;
   for (int64_t frame = 0; frame < op.batch * op.frame_count; ++frame) {
     if (!op.mask || op.mask[frame]) {
       for (int64_t token = 0; token < op.tokens; ++token) tokens.push_back(frame * op.tokens + token);
     } else if (padded) {
-      std::fill_n(padded + frame * op.tokens * width, op.tokens * width, 0.0f);
+      zero_row(padded + frame * op.tokens * width, op.tokens * width);
     }
   }
   return tokens;
 }
 
-// Equal blocks, of about the depth at which a panel fills half of L1.
-int64_t block_depth(int64_t depth) { return divide_up(depth, divide_up(depth, 320)); }
+// Equal blocks, of about the depth at which a panel fills half of L1; or one, where each would round the
+// sums.
+int64_t block_depth(int64_t depth) { return kIsFloat32 ? divide_up(depth, divide_up(depth, 320)) : depth; }
 
 void read_x(const NormedLinear& op, int64_t token, float* row) {
   widen_row(op.x, op.x_type, token * op.x_width, op.x_width, row);
@@ -63,10 +64,10 @@ class Dropout {
   float scale_;
 };
 
-// From a standardized token to what the linear layer reads. `out` may be `unit`.
-void activate(const NormedLinear& op, int64_t token, const float* unit, float* out) {
+// From a standardized token to what the linear layer reads.
+void activate(const NormedLinear& op, int64_t token, const float* unit, Element* out) {
   const Dropout dropout(op, token);
-  const float *gain = op.norm_weight, *shift = op.norm_bias;
+  const Element *gain = op.norm_weight, *shift = op.norm_bias;
   for_each_vector(op.width, [=](int64_t c, int lanes) {
     store(out + c, dropout(load(unit + c) * load(gain + c, lanes) + load(shift + c, lanes), c, lanes));
   });
@@ -76,7 +77,7 @@ void activate(const NormedLinear& op, int64_t token, const float* unit, float* o
 void through_activation(const NormedLinear& op, int64_t token, const float* unit, float* grad,
                         float* grad_gain, float* grad_shift) {
   const Dropout dropout(op, token);
-  const float* gain = op.norm_weight;
+  const Element* gain = op.norm_weight;
   for_each_vector(op.width, [=](int64_t c, int lanes) {
     const Vec passed = dropout(load(grad + c, lanes), c, lanes);
     add_to(grad_gain + c, passed * load(unit + c));
@@ -87,7 +88,7 @@ void through_activation(const NormedLinear& op, int64_t token, const float* unit
 
 // `spare` is a row to work in.
 void write_grad_x(const NormedLinear& op, int64_t token, const float* unit, float scale, const float* grad,
-                  float* spare, float* out) {
+                  float* spare, Element* out) {
   const float mean = sum_over(op.width, [=](int64_t c, int) { return load(grad + c); }) / op.width;
   const float slope = dot(grad, unit, op.width) / op.width;
   const bool relu = op.relu;
@@ -100,34 +101,36 @@ void write_grad_x(const NormedLinear& op, int64_t token, const float* unit, floa
 
 }  // namespace
 
-void normed_linear_forward(const NormedLinear& op, float* output, int threads) {
+void normed_linear_forward(const NormedLinear& op, Element* output, int threads) {
   const int64_t stride = odd_stride(op.width);
   prefer_huge_pages(output, op.batch * op.frame_count * op.tokens * op.out_width);
   const std::vector<int64_t> tokens = real_tokens(op, output, op.out_width);
-  const DeepPanels weight(transposed({op.weight, op.width}), op.width, op.out_width, block_depth(op.width),
-                          threads);
+  const PackedMatrix weight(transposed({op.weight, op.width}), op.width, op.out_width, threads,
+                            block_depth(op.width));
+  const std::vector<float> bias = widened(op.bias, op.out_width);
   const Chunks chunks(tokens.size(), op.width * op.out_width, threads);
   parallel_for(chunks.threads, chunks.count, [&](int64_t task) {
     const Range own = chunks[task];
-    const Scratch memory(own.size() * stride);
-    const Rows inputs{memory.data(), stride}, out{output, op.out_width, tokens.data() + own.begin};
+    const Scratch memory(own.size() * stride), unit(stride);
+    const ElementRows inputs{memory.as<Element>(), stride},
+        out{output, op.out_width, tokens.data() + own.begin};
     for (int64_t row = 0; row < own.size(); ++row) {
-      standardize(op, out.index[row], inputs[row]);
-      activate(op, out.index[row], inputs[row], inputs[row]);
+      standardize(op, out.index[row], unit.data());
+      activate(op, out.index[row], unit.data(), inputs[row]);
     }
-    weight.multiply_into(inputs, own.size(), write_into(out, op.bias));
+    weight.multiply(inputs, own.size(), write_into(out, bias.data()));
   });
 }
 
-void normed_linear_backward(const NormedLinear& op, const float* upstream, const NormedLinearGradients& grads,
-                            int threads) {
+void normed_linear_backward(const NormedLinear& op, const Element* upstream,
+                            const NormedLinearGradients& grads, int threads) {
   const int64_t width = op.width, out_width = op.out_width, stride = odd_stride(width);
   if (grads.x) prefer_huge_pages(grads.x, op.batch * op.frame_count * op.tokens * op.x_width);
   const std::vector<int64_t> tokens = real_tokens(op, grads.x, op.x_width);
   const int64_t count = tokens.size();
   const bool through_weight = grads.x || grads.norm_weight || grads.norm_bias;
-  const DeepPanels weight(plain({op.weight, width}), through_weight ? out_width : 0, width,
-                          block_depth(out_width), threads);
+  const PackedMatrix weight(plain({op.weight, width}), through_weight ? out_width : 0, width, threads,
+                            block_depth(out_width));
 
   // Each task keeps its own sums: the norm's weight and bias, the bias, then the weight's rows.
   const int64_t tasks = std::clamp<int64_t>(count / Chunks::kMostRows, 1, threads);
@@ -139,27 +142,28 @@ void normed_linear_backward(const NormedLinear& op, const float* upstream, const
     const Range own = share(count, tasks, task);
     const Scratch memory(2 * kBackwardRows * stride);
     const Rows units{memory.data(), stride}, work = units.from(kBackwardRows);
+    const ElementRows inputs{reinterpret_cast<Element*>(work.data), stride};
     float scales[kBackwardRows];
     std::fill_n(sums[task], floats, 0.0f);
     for (int64_t first = own.begin; first < own.end; first += kBackwardRows) {
       const int64_t rows = std::min(kBackwardRows, own.end - first), *const token = &tokens[first];
-      const ConstRows given{upstream, out_width, token};
+      const ConstElementRows given{upstream, out_width, token};
       for (int64_t row = 0; row < rows; ++row) {
         scales[row] = standardize(op, token[row], units[row]);
-        if (grads.weight) activate(op, token[row], units[row], work[row]);
+        if (grads.weight) activate(op, token[row], units[row], inputs[row]);
       }
       add_column_sums(given, rows, out_width, sums[task] + at_bias);
       if (grads.weight) {
         const Destination out = add_into({sums[task] + at_weight, stride});
-        gemm({out_width, width, rows}, transposed(given), plain(work), out, 1);
+        gemm({out_width, width, rows}, transposed(given), plain(inputs), out, 1);
       }
       if (!through_weight) continue;
-      weight.multiply_into(given, rows, write_into(work));
+      weight.multiply(given, rows, write_into(work));
       const Scratch spare(stride);
       for (int64_t row = 0; row < rows; ++row) {
         through_activation(op, token[row], units[row], work[row], sums[task], sums[task] + stride);
         if (!grads.x) continue;
-        float* out = grads.x + token[row] * op.x_width;
+        Element* out = grads.x + token[row] * op.x_width;
         write_grad_x(op, token[row], units[row], scales[row], work[row], spare.data(), out);
       }
     }

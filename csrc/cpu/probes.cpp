@@ -12,6 +12,7 @@ void dense_product(const DenseProduct& product, int threads) {
        accumulate ? add_into({out, columns}) : write_into({out, columns}, bias), threads);
 }
 
+#ifndef VTGFAST_BFLOAT16
 void apply_math(MathFunction function, const float* x, float* y, int64_t count) {
   for_each_vector(count, [&](int64_t i, int lanes) {
     const Vec value = load(x + i, lanes);
@@ -37,5 +38,6 @@ double multiply_add_burst(int64_t rounds, int threads) {
   });
   return 2.0 * kLanes * kChains * static_cast<double>(rounds) * threads;
 }
+#endif
 
 }  // namespace vtgfast::cpu::VTGFAST_TARGET

@@ -32,9 +32,10 @@ class RealRows {
     return {data, width, index_.data()};
   }
 
-  void zero_padding(int64_t sample, float* data, int64_t width) const {
+  template <typename Float>
+  void zero_padding(int64_t sample, Float* data, int64_t width) const {
     for (int64_t row = sample * length_; mask_ && row < (sample + 1) * length_; ++row) {
-      if (!mask_[row]) std::fill_n(data + row * width, width, 0.0f);
+      if (!mask_[row]) zero_row(data + row * width, width);
     }
   }
 

@@ -22,7 +22,8 @@ VTGFAST_INLINE float sum_over(int64_t count, const Term& term) {
   return sum_of((a + b) + (c + d));
 }
 
-VTGFAST_INLINE float dot(const float* a, const float* b, int64_t count) {
+template <typename Float>
+VTGFAST_INLINE float dot(const Float* a, const float* b, int64_t count) {
   return sum_over(count, [=](int64_t at, int lanes) { return load(a + at, lanes) * load(b + at, lanes); });
 }
 
@@ -41,19 +42,23 @@ VTGFAST_INLINE Moments moments_of(const float* row, int64_t count) {
 }
 
 // target += factor * source
-VTGFAST_INLINE void add_row(const float* source, int64_t count, float* target, float factor = 1) {
+template <typename Float>
+VTGFAST_INLINE void add_row(const Float* source, int64_t count, float* target, float factor = 1) {
   for_each_vector(
       count, [=](int64_t at, int lanes) { add_to(target + at, factor * load(source + at, lanes), lanes); });
 }
 
-VTGFAST_INLINE void scale_row(float* row, int64_t count, float factor) {
+// out = factor * row, which may be the same memory
+template <typename Float>
+VTGFAST_INLINE void scale_row(const float* row, int64_t count, float factor, Float* out) {
   for_each_vector(count,
-                  [=](int64_t at, int lanes) { store(row + at, factor * load(row + at, lanes), lanes); });
+                  [=](int64_t at, int lanes) { store(out + at, factor * load(row + at, lanes), lanes); });
 }
 
 // out = the sum of factors[i] * rows[picks[i]], over `count` picks
-inline void combine_rows(ConstRows rows, const int32_t* picks, const float* factors, int64_t count,
-                         int64_t width, float* out) {
+template <typename Float>
+void combine_rows(ConstRows rows, const int32_t* picks, const float* factors, int64_t count, int64_t width,
+                  Float* out) {
   constexpr int kVectors = 4;
   int64_t first = 0;
   for (; first + kVectors * kLanes <= width; first += kVectors * kLanes) {
@@ -71,8 +76,9 @@ inline void combine_rows(ConstRows rows, const int32_t* picks, const float* fact
   });
 }
 
-VTGFAST_INLINE void prefetch_row(const float* row, int64_t count) {
-  for (int64_t at = 0; at < count; at += kLineFloats) __builtin_prefetch(row + at);
+template <typename Float>
+VTGFAST_INLINE void prefetch_row(const Float* row, int64_t count) {
+  for (int64_t at = 0; at < count; at += 64 / sizeof(Float)) __builtin_prefetch(row + at);
 }
 
 }  // namespace vtgfast::cpu::VTGFAST_TARGET

@@ -83,11 +83,11 @@ Scratch::~Scratch() {
   size_class_ == kNotKept ? ::operator delete(data_, kAlignment) : store.give_back(data_, size_class_);
 }
 
-void prefer_huge_pages([[maybe_unused]] float* data, [[maybe_unused]] int64_t count) {
+void prefer_huge_pages([[maybe_unused]] void* first, [[maybe_unused]] void* last) {
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = uintptr_t{2} << 20;
-  const uintptr_t begin = (reinterpret_cast<uintptr_t>(data) + kHugePage - 1) & ~(kHugePage - 1);
-  const uintptr_t end = reinterpret_cast<uintptr_t>(data + count) & ~(kHugePage - 1);
+  const uintptr_t begin = (reinterpret_cast<uintptr_t>(first) + kHugePage - 1) & ~(kHugePage - 1);
+  const uintptr_t end = reinterpret_cast<uintptr_t>(last) & ~(kHugePage - 1);
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }

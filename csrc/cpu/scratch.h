@@ -17,12 +17,23 @@ class Scratch {
 
   float* data() const { return data_; }
 
+  // The same memory, for numbers that are no larger.
+  template <typename Float>
+  Float* as() const {
+    return reinterpret_cast<Float*>(data_);
+  }
+
  private:
   float* data_;
   int size_class_;
 };
 
 // Asks for huge pages behind a large array that is about to be written in full. Only a hint.
-void prefer_huge_pages(float* data, int64_t count);
+void prefer_huge_pages(void* begin, void* end);
+
+template <typename Float>
+void prefer_huge_pages(Float* data, int64_t count) {
+  prefer_huge_pages(data, data + count);
+}
 
 }  // namespace vtgfast::cpu

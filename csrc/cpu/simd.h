@@ -47,6 +47,9 @@ VTGFAST_INLINE Ints lane_numbers() {
 // These two touch only the first `lanes` elements; the others load as 0.
 VTGFAST_INLINE Vec load(const float* source, int lanes) {
   if (__builtin_expect(lanes == kLanes, 1)) return load(source);
+#ifdef __AVX512F__
+  return _mm512_maskz_loadu_ps((1u << lanes) - 1, source);
+#endif
   float padded[kLanes] = {};
   for (int lane = 0; lane < kLanes; ++lane) {
     if (lane < lanes) padded[lane] = source[lane];
@@ -56,15 +59,14 @@ VTGFAST_INLINE Vec load(const float* source, int lanes) {
 
 VTGFAST_INLINE void store(float* target, Vec x, int lanes) {
   if (__builtin_expect(lanes == kLanes, 1)) return store(target, x);
+#ifdef __AVX512F__
+  return _mm512_mask_storeu_ps(target, (1u << lanes) - 1, x);
+#endif
   float padded[kLanes];
   store(padded, x);
   for (int lane = 0; lane < kLanes; ++lane) {
     if (lane < lanes) target[lane] = padded[lane];
   }
-}
-
-VTGFAST_INLINE void add_to(float* target, Vec x, int lanes = kLanes) {
-  store(target, load(target, lanes) + x, lanes);
 }
 
 // Calls `body(offset, lanes)` over [0, count). Only the last call can have fewer than kLanes.
@@ -109,6 +111,43 @@ VTGFAST_INLINE Quad shuffle(Quad low, Quad high) {
   return __builtin_shuffle(low, high, Places{kA, kB, kC, kD});
 #endif
 }
+
+#if VTGFAST_LANES == 16
+// Lane i is lane places[i] of `low` and then `high`.
+VTGFAST_INLINE Vec pick_lanes(Vec low, Vec high, Ints places) {
+#ifdef __AVX512F__
+  return _mm512_permutex2var_ps(low, reinterpret_cast<__m512i>(places), high);
+#else
+  Vec picked;
+  for (int i = 0; i < kLanes; ++i) picked[i] = (places[i] < kLanes ? low : high)[places[i] % kLanes];
+  return picked;
+#endif
+}
+
+// Interleaving the two halves of 16 rows four times over transposes them.
+VTGFAST_INLINE void transpose(Vec (&rows)[kLanes]) {
+  const Ints first = (lane_numbers() >> 1) + (lane_numbers() & 1) * kLanes, second = first + kLanes / 2;
+#pragma GCC unroll 4
+  for (int round = 0; round < 4; ++round) {
+    Vec mixed[kLanes];
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i)
+      mixed[i] = pick_lanes(rows[i / 2], rows[i / 2 + 8], i % 2 ? second : first);
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  }
+}
+
+// Adds, in each lane, the two products of a pair of bfloat16 with another. Subnormal numbers count as 0.
+VTGFAST_INLINE Vec add_pair_products(Vec sums, Bits a, Bits b) {
+#ifdef __AVX512BF16__
+  return _mm512_dpbf16_ps(sums, reinterpret_cast<__m512bh>(a), reinterpret_cast<__m512bh>(b));
+#else
+  sums += reinterpret_cast<Vec>(a & 0xffff0000) * reinterpret_cast<Vec>(b & 0xffff0000);
+  return sums + reinterpret_cast<Vec>(a << 16) * reinterpret_cast<Vec>(b << 16);
+#endif
+}
+#endif
 
 template <typename Combine>
 VTGFAST_INLINE float reduce(Vec x, const Combine& combine) {

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "cpu/codes.h"
-#include "cpu/deep_panels.h"
 #include "cpu/real_rows.h"
 #include "cpu/row_math.h"
 #include "cpu/table.h"
@@ -21,12 +20,20 @@ Range block_at(int64_t first, int64_t code_count) {
 }
 
 // Codes laid out for weighted sums of them.
-DeepPanels pack_for_mixing(const Codebook& op, const float* codes, int threads) {
-  return {plain({codes, op.width}), op.code_count, op.width, kBlockCodes, threads};
+PackedMatrix pack_for_mixing(const Codebook& op, const float* codes, int threads) {
+  return {plain({codes, op.width}), op.code_count, op.width, threads, kBlockCodes};
 }
 
+struct Weights {
+  Weights(const Codebook& op, int threads)
+      : codes(op, threads), mixer(pack_for_mixing(op, codes.rows.data, threads)) {}
+
+  ProjectedCodes codes;
+  PackedMatrix mixer;
+};
+
 // Rows are filled up to a whole vector with minus infinity.
-void write_nearness(ConstRows frames, int64_t rows, const PackedCodes& codes, Range block, Rows out) {
+void write_nearness(const LeftRows& frames, int64_t rows, const PackedCodes& codes, Range block, Rows out) {
   const float* half_norms = codes.half_norms() + block.begin;
   multiply(frames, rows, codes.panels().slice(block),
            [data = out.data, stride = out.stride, half_norms](int64_t row, int64_t code, Vec sums, int) {
@@ -97,7 +104,7 @@ class Mixture {
       count_ = kUnlisted;
     } else if (best != best_) {
       const float fading = exp(broadcast((best_ - best) * softmax.sharpness))[0];
-      scale_row(out_, softmax.width, fading);
+      scale_row(out_, softmax.width, fading, out_);
       total_ *= fading, best_ = best;
     }
     if (kept_) std::copy_n(nearness, block.size(), kept_ + block.begin);
@@ -105,9 +112,9 @@ class Mixture {
     return true;
   }
 
-  void finish(const Softmax& softmax) {
+  void finish(const Softmax& softmax, Element* result) {
     if (count_ != kUnlisted) mix_listed(softmax);
-    scale_row(out_, softmax.width, 1 / total_);
+    scale_row(out_, softmax.width, 1 / total_, result);
   }
 
   void save(const SoftAssign& op, int64_t at) const {
@@ -162,7 +169,7 @@ class Mixture {
 
 // The gradient of the listed codes' nearness.
 void through_listed_softmax(const Softmax& softmax, const int32_t* codes, const float* weights, int64_t count,
-                            const float* upstream, float* slopes) {
+                            const Element* upstream, float* slopes) {
   for (int64_t i = 0; i < count; ++i) slopes[i] = dot(upstream, softmax.codes[codes[i]], softmax.width);
   // Measured from the heaviest code's, nothing cancels when that has nearly all the weight.
   const float origin = count ? slopes[std::max_element(weights, weights + count) - weights] : 0;
@@ -172,7 +179,7 @@ void through_listed_softmax(const Softmax& softmax, const int32_t* codes, const 
 }
 
 void differentiate_listed(const SoftAssign& op, const Softmax& softmax, const std::vector<int64_t>& frames,
-                          const float* upstream, float* grad_z, float* grad_codes, int threads) {
+                          const Element* upstream, Element* grad_z, float* grad_codes, int threads) {
   const int64_t width = op.width, count = frames.size();
   std::vector<int64_t> starts{0};
   for (const int64_t at : frames) starts.push_back(starts.back() + op.list_sizes[at]);
@@ -194,7 +201,7 @@ void differentiate_listed(const SoftAssign& op, const Softmax& softmax, const st
     const Range own = share(op.code_count, threads, task);
     for (int64_t frame = 0; frame < count; ++frame) {
       const int64_t at = frames[frame];
-      const float *z = op.z + at * width, *grad = upstream + at * width;
+      const Element *z = op.z + at * width, *grad = upstream + at * width;
       for (int64_t i = 0; i < op.list_sizes[at]; ++i) {
         const int64_t number = op.listed_codes[at * kMostListed + i];
         if (number < own.begin || number >= own.end) continue;
@@ -212,7 +219,7 @@ void differentiate_listed(const SoftAssign& op, const Softmax& softmax, const st
 }
 
 // Some frames' nearness to every code, as kept or anew. Rows are filled up as by `write_nearness`.
-void recall_nearness(const SoftAssign& op, ConstRows frames, int64_t rows, const PackedCodes& codes,
+void recall_nearness(const SoftAssign& op, ConstElementRows frames, int64_t rows, const PackedCodes& codes,
                      Rows out) {
   const int64_t count = op.code_count, filled = round_up(count, kLanes);
   if (!op.nearness) multiply_into(frames, rows, codes.panels().slice({0, filled}), write_into(out));
@@ -242,33 +249,36 @@ void through_softmax(float* weights, float* slopes, int64_t count, float sharpne
 // the codes for the last two and its frames for the others, so none needs its own copy of the codes'
 // gradient.
 void differentiate_unlisted(const SoftAssign& op, const Softmax& softmax, const std::vector<int64_t>& frames,
-                            const float* upstream, float* grad_z, float* grad_codes, int threads) {
+                            const Element* upstream, Element* grad_z, float* grad_codes, int threads) {
   constexpr int64_t kMostTileFloats = int64_t{1} << 22;
   const int64_t width = op.width, code_count = op.code_count, count = frames.size();
   // An odd number of cache lines, or a tile's rows would compete for the same places in the cache.
   const int64_t stride = round_up(code_count, 2 * kLineFloats) + kLineFloats;
   const int64_t most =
-      std::clamp<int64_t>(kMostTileFloats / stride, kTileRows, std::max(threads, 2) * Chunks::kMostRows);
+      std::clamp<int64_t>(kMostTileFloats / stride, Chunks::kUnit, std::max(threads, 2) * Chunks::kMostRows);
   const PackedCodes packed(op, op.codes, threads);
   const Panels whole_vectors = packed.panels().slice({0, round_up(code_count, kLanes)});
-  const DeepPanels mixer = pack_for_mixing(op, op.codes, threads);
+  const PackedMatrix mixer = pack_for_mixing(op, op.codes, threads);
   const Scratch first(most * stride), second(most * stride);
   const Rows weights{first.data(), stride}, slopes{second.data(), stride};
   std::vector<float> slope_sums(code_count);
 
   for (int64_t begin = 0; begin < count; begin += most) {
     const int64_t rows = std::min(most, count - begin);
-    const ConstRows z{op.z, width, &frames[begin]}, grad{upstream, width, &frames[begin]};
+    const ConstElementRows z{op.z, width, &frames[begin]}, grad{upstream, width, &frames[begin]};
     const Chunks chunks(rows, 3 * code_count * width, threads);
     parallel_for(chunks.threads, chunks.count, [&](int64_t task) {
       const Range own = chunks[task];
       recall_nearness(op, z.from(own.begin), own.size(), packed, weights.from(own.begin));
       multiply_into(grad.from(own.begin), own.size(), whole_vectors, write_into(slopes.from(own.begin)));
-      const Rows out{grad_z, width, z.index};
       for (int64_t row = own.begin; row < own.end; ++row) {
         through_softmax(weights[row], slopes[row], code_count, softmax.sharpness);
       }
-      if (grad_z) mixer.multiply_into(slopes.from(own.begin), own.size(), write_into(out.from(own.begin)));
+      if (!grad_z) return;
+      const Scratch sums(own.size() * width);
+      mixer.multiply(slopes.from(own.begin), own.size(), write_into({sums.data(), width}));
+      for (int64_t row = 0; row < own.size(); ++row)
+        copy_row(sums.data() + row * width, width, grad_z + z.index[own.begin + row] * width);
     });
     if (!grad_codes) continue;
     const int team = threads_for(2 * rows * code_count * width, threads);
@@ -288,45 +298,43 @@ void differentiate_unlisted(const SoftAssign& op, const Softmax& softmax, const 
 
 }  // namespace
 
-void soft_assign_forward(const SoftAssign& op, float* output, int threads) {
+void soft_assign_forward(const SoftAssign& op, Element* output, int threads) {
   const int64_t width = op.width;
   const RealRows real(op.mask, op.batch, op.frame_count);
   prefer_huge_pages(output, op.batch * op.frame_count * width);
-  const Scratch unsaved(op.codes ? 0 : op.code_count * width);
-  float* codes = op.codes ? op.codes : unsaved.data();
-  project_codes(op, codes, threads);
-  const Softmax softmax(op, codes);
-  const PackedCodes packed(op, codes, threads);
-  const DeepPanels mixer = pack_for_mixing(op, codes, threads);
+  const auto weights = prepare<Weights>(op, {op.code_count, width}, threads);
+  const Softmax softmax(op, weights->codes.rows.data);
   if (op.nearness) prefer_huge_pages(op.nearness, op.batch * op.frame_count * op.code_count);
   if (op.list_sizes) std::fill_n(op.list_sizes, op.batch * op.frame_count, 0);
 
   const Chunks chunks(real.count(), 2 * op.code_count * width, threads);
   parallel_for(chunks.threads, chunks.count, [&](int64_t task) {
     const Range own = chunks[task], samples = share(op.batch, chunks.count, task);
-    const ConstRows frames = real.pick(op.z, width).from(own.begin);
-    const Scratch memory(own.size() * (kBlockCodes + kLineFloats));
+    const ConstElementRows frames = real.pick(op.z, width).from(own.begin);
+    const LeftRows left(plain(frames), own.size(), width);
+    const Scratch memory(own.size() * (kBlockCodes + kLineFloats)), sums(own.size() * width);
     const Rows tile{memory.data(), kBlockCodes + kLineFloats};
     Mixture mixtures[Chunks::kMostRows];
     for (int64_t row = 0; row < own.size(); ++row) {
       const int64_t at = frames.index[row];
-      mixtures[row].start(output + at * width, op.nearness ? op.nearness + at * op.code_count : nullptr);
+      mixtures[row].start(sums.data() + row * width,
+                          op.nearness ? op.nearness + at * op.code_count : nullptr);
     }
 
     for (int64_t first = 0; first < op.code_count; first += kBlockCodes) {
       const Range block = block_at(first, op.code_count);
-      write_nearness(frames, own.size(), packed, block, tile);
-      int64_t in_tile[Chunks::kMostRows], in_output[Chunks::kMostRows], count = 0;
+      write_nearness(left, own.size(), weights->codes.packed, block, tile);
+      int64_t unlisted[Chunks::kMostRows], count = 0;
       for (int64_t row = 0; row < own.size(); ++row) {
-        in_tile[count] = row, in_output[count] = frames.index[row];
+        unlisted[count] = row;
         count += mixtures[row].take(softmax, tile[row], block);
       }
-      multiply_into({tile.data, tile.stride, in_tile}, count, mixer.block_at(first),
-                    add_into({output, width, in_output}));
+      multiply_into({tile.data, tile.stride, unlisted}, count, weights->mixer.block_at(first),
+                    add_into({sums.data(), width, unlisted}));
     }
 
     for (int64_t row = 0; row < own.size(); ++row) {
-      mixtures[row].finish(softmax);
+      mixtures[row].finish(softmax, output + frames.index[row] * width);
       if (op.list_sizes) mixtures[row].save(op, frames.index[row]);
     }
     for (int64_t sample = samples.begin; sample < samples.end; ++sample)
@@ -334,7 +342,7 @@ void soft_assign_forward(const SoftAssign& op, float* output, int threads) {
   });
 }
 
-void soft_assign_backward(const SoftAssign& op, const float* upstream, const CodebookGradients& grads,
+void soft_assign_backward(const SoftAssign& op, const Element* upstream, const CodebookGradients& grads,
                           int threads) {
   const int64_t width = op.width, positions = op.batch * op.frame_count;
   if (grads.z) prefer_huge_pages(grads.z, positions * width);

@@ -2,25 +2,17 @@
 
 namespace vtgfast::cpu::VTGFAST_TARGET {
 
-extern const Kernels kKernels = {
-    word_gate_forward,
-    word_gate_backward,
-    bilstm_forward,
-    bilstm_backward,
-    span_argmax,
-    span_topk,
-    temporal_nms,
-    codebook_assign_forward,
-    codebook_assign_backward,
-    soft_assign_forward,
-    soft_assign_backward,
-    conv_pyramid_forward,
-    conv_pyramid_backward,
-    normed_linear_forward,
-    normed_linear_backward,
+extern const ProductKernels<Element> kProducts = {
+    word_gate_forward,       word_gate_backward,       bilstm_forward,        bilstm_backward,
+    codebook_assign_forward, codebook_assign_backward, soft_assign_forward,   soft_assign_backward,
+    conv_pyramid_forward,    conv_pyramid_backward,    normed_linear_forward, normed_linear_backward,
     dense_product,
-    apply_math,
-    multiply_add_burst,
 };
+
+#ifndef VTGFAST_BFLOAT16
+extern const Kernels kKernels = {
+    span_argmax, span_topk, temporal_nms, apply_math, multiply_add_burst,
+};
+#endif
 
 }  // namespace vtgfast::cpu::VTGFAST_TARGET

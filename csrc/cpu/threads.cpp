@@ -7,8 +7,17 @@
 #include <xmmintrin.h>
 #endif
 
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
 namespace vtgfast::cpu {
 namespace {
+
+#ifndef _OPENMP
+int omp_get_thread_num() { return 0; }
+int omp_get_num_threads() { return 1; }
+#endif
 
 // The threads belong to PyTorch too, so their floating-point mode is put back.
 class SubnormalMode {
@@ -45,7 +54,10 @@ void run_tasks(int threads, int64_t count, Subnormals subnormals, void (*run)(co
   {
     const SubnormalMode mode(subnormals);
     try {
-      for (int64_t task = next++; task < count && !failed; task = next++) run(context, task);
+      // A thread's first task is always the same, so that a short job finds its weights in that core's cache.
+      for (int64_t task = omp_get_thread_num(); task < count && !failed;
+           task = omp_get_num_threads() + next++)
+        run(context, task);
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
     }

@@ -16,8 +16,8 @@
 namespace vtgfast::cpu::VTGFAST_TARGET {
 namespace {
 
-// Frames are worked on a tile's worth at a time.
-constexpr int kBlock = kTileRows;
+// Frames are worked on as many at a time as the registers hold sums for.
+constexpr int kBlock = 6;
 // Up to here e^2a is a normal float. Past it, r comes from the sum a + q.
 constexpr float kLargestTerm = 43.0f;
 // What one vector of one frame and word costs, counted in multiply-adds.
@@ -88,7 +88,7 @@ void score_words(const Terms& frames, const Terms& words, int64_t word_count, co
         const Vec below_0 = smaller(cap, denominator<kFactored>(load(frame + t * stride + d), word_0));
         const Vec below_1 =
             smaller(cap, denominator<kFactored>(load(frame + t * stride + d + kLanes), word_1));
-        sums[t] += (p_0 * below_1 + p_1 * below_0) / (below_0 * below_1);
+        sums[t] += divide(p_0 * below_1 + p_1 * below_0, below_0 * below_1);
       }
     }
 #pragma GCC unroll 6
@@ -114,13 +114,11 @@ struct Plan {
         words(op.word_mask, op.batch, op.word_count),
         stride(round_up(op.width, 2 * kLanes)),
         threads(threads_for(frames.count() * op.word_count * op.width * kPairCost, all_threads)),
-        p(stride),
-        b_g(stride) {
+        p(widened(op.p, op.width, stride)),
+        b_g(widened(op.b_g, op.width, stride)) {
     // A small batch has its samples cut along time, to give each thread a few tasks.
     const int64_t wanted = threads == 1 ? 1 : divide_up(2 * threads, std::max<int64_t>(op.batch, 1));
     parts = std::max<int64_t>(1, std::min(wanted, op.frame_count / (2 * kBlock)));
-    std::copy_n(op.p, op.width, p.begin());
-    if (op.b_g) std::copy_n(op.b_g, op.width, b_g.begin());
   }
 
   // Places in the list of real frames.
@@ -140,26 +138,55 @@ struct Query {
   Query(ConstRows word_terms, Range words, int64_t width)
       : count(words.size()),
         terms(count, width),
-        memory(Panels::floats(count, width)),
-        gates{memory.data(), count, width} {
+        memory(count * terms.stride()),
+        gates{memory.data(), terms.stride()} {
     terms.fill(word_terms.from(words.begin), count);
-    gates.pack(plain(word_terms.from(words.begin, width)));
+    for (int64_t n = 0; n < count; ++n) {
+      copy_row(word_terms[words.begin + n] + width, width, gates[n]);
+      zero_row(gates[n] + width, gates.stride - width);
+    }
   }
 
-  // target[t] = attention[t] (w_g word), in whole vectors.
-  void mix(ConstRows attention, int64_t frames, Rows target) const {
-    multiply(attention, frames, gates,
-             [target](int64_t t, int64_t d, Vec sums, int) { store(target[t] + d, sums); });
+  // logits[t] = attention[t] (w_g word) + b_g, for a block of frames. `logits` has the stride of `gates`.
+  void mix(ConstRows attention, int64_t frames, const float* b_g, float* logits) const {
+    const int64_t stride = gates.stride;
+    const float* weights[kBlock];
+    for (int t = 0; t < kBlock; ++t) weights[t] = attention[std::min<int64_t>(t, frames - 1)];
+    for (int64_t d = 0; d < stride; d += 2 * kLanes) {
+      Vec sums[kBlock][2];
+      for (auto& pair : sums) pair[0] = load(b_g + d), pair[1] = load(b_g + d + kLanes);
+      for (int64_t n = 0; n < count; ++n) {
+        const Vec gate_0 = load(gates.data + n * stride + d),
+                  gate_1 = load(gates.data + n * stride + d + kLanes);
+#pragma GCC unroll 6
+        for (int t = 0; t < kBlock; ++t)
+          sums[t][0] += weights[t][n] * gate_0, sums[t][1] += weights[t][n] * gate_1;
+      }
+#pragma GCC unroll 6
+      for (int t = 0; t < kBlock; ++t)
+        store(logits + t * stride + d, sums[t][0]), store(logits + t * stride + d + kLanes, sums[t][1]);
+    }
   }
 
   int64_t count;
   Terms terms;
   Scratch memory;
-  Panels gates;  // [N, D]: w_g word
+  Rows gates;  // [N, D], padded with zeros: w_g word
+};
+
+struct Weights {
+  Weights(const WordGate& op, int threads)
+      : w_v(transposed({op.w_v, op.width}), op.width, op.width, op.prepared, threads),
+        w_q(transposed({op.w_q, op.word_width}), op.word_width, op.width, op.prepared, threads),
+        w_g(transposed({op.w_g, op.word_width}), op.word_width, op.width, op.prepared, threads),
+        b(widened(op.b, op.width)) {}
+
+  Weight w_v, w_q, w_g;
+  std::vector<float> b;
 };
 
 void gate_frames(const WordGate& op, const Plan& plan, int64_t task, ConstRows frame_terms,
-                 ConstRows word_terms, float* output) {
+                 ConstRows word_terms, Element* output) {
   const Range own = plan.frames_of(task);
   if (own.size() == 0) return;
   const Query query(word_terms, plan.words.of(task / plan.parts), op.width);
@@ -179,13 +206,13 @@ void gate_frames(const WordGate& op, const Plan& plan, int64_t task, ConstRows f
       softmax(attention[t], query.count);
       if (op.attention) std::copy_n(attention[t], query.count, op.attention + (first + t) * op.word_count);
     }
-    query.mix(attention, count, logits);
+    query.mix(attention, count, plan.b_g.data(), logits.data);
     for (int64_t t = 0; t < count; ++t) {
-      const float *frame = plan.frames.pick(op.frames, op.width)[first + t], *z = logits[t],
-                  *b_g = plan.b_g.data();
-      float* gated = plan.frames.pick(output, op.width)[first + t];
+      const Element* frame = plan.frames.pick(op.frames, op.width)[first + t];
+      const float* z = logits[t];
+      Element* gated = plan.frames.pick(output, op.width)[first + t];
       for_each_vector(op.width, [=](int64_t d, int lanes) {
-        store(gated + d, load(frame + d, lanes) * sigmoid(load(z + d) + load(b_g + d)), lanes);
+        store(gated + d, load(frame + d, lanes) * sigmoid(load(z + d)), lanes);
       });
     }
   }
@@ -206,10 +233,9 @@ void through_mixture(const Query& query, int64_t stride, const float* grad_z, co
     float* grad_gate = grad_gates[n];
     Vec dots[kBlock] = {}, weights[kBlock];
     for (int t = 0; t < kBlock; ++t) weights[t] = broadcast(attention[n * kBlock + t]);
-    const float* gate_row = query.gates.data + n * kPanelWidth;
-    const size_t panel_stride = query.count * kPanelWidth;
-    for (size_t d = 0; d < static_cast<size_t>(stride); d += kLanes) {
-      const Vec gate = load(gate_row + d / kPanelWidth * panel_stride + d % kPanelWidth);
+    const float* gate_row = query.gates[n];
+    for (int64_t d = 0; d < stride; d += kLanes) {
+      const Vec gate = load(gate_row + d);
       Vec total = load(grad_gate + d);
 #pragma GCC unroll 6
       for (int t = 0; t < kBlock; ++t) {
@@ -253,7 +279,7 @@ void through_scores(const Terms& frames, const Terms& words, int64_t word_count,
       Vec by_word{}, weighted_sum{};
 #pragma GCC unroll 6
       for (int t = 0; t < kBlock; ++t) {
-        const Vec r = 1.0f / denominator<kFactored>(load(frame + t * stride + d), own);
+        const Vec r = reciprocal(denominator<kFactored>(load(frame + t * stride + d), own));
         const Vec weighted = r * grad_scores[n * kBlock + t];
         const Vec slope = weighted - weighted * r;
         weighted_sum = t ? weighted_sum + weighted : weighted;
@@ -271,8 +297,8 @@ void through_scores(const Terms& frames, const Terms& words, int64_t word_count,
 
 // Writes the gradient of a, and the part of the frames' gradient that does not pass through w_v.
 // `grad_terms` has the plan's stride.
-void differentiate_frames(const WordGate& op, const Plan& plan, int64_t task, const float* upstream,
-                          float* grad_frames, Rows grad_terms, const TaskSums& sums) {
+void differentiate_frames(const WordGate& op, const Plan& plan, int64_t task, const Element* upstream,
+                          Element* grad_frames, ElementRows grad_terms, const TaskSums& sums) {
   const Range own = plan.frames_of(task);
   if (own.size() == 0) return;
   const Query query({op.word_terms, 2 * op.width}, plan.words.of(task / plan.parts), op.width);
@@ -285,24 +311,24 @@ void differentiate_frames(const WordGate& op, const Plan& plan, int64_t task, co
   for (int64_t first = own.begin; first < own.end; first += kBlock) {
     const int64_t count = std::min<int64_t>(kBlock, own.end - first);
     const ConstRows saved_attention{op.attention + first * op.word_count, op.word_count};
-    query.mix(saved_attention, count, {block, stride});
+    query.mix(saved_attention, count, plan.b_g.data(), block);
     for (int64_t t = 0; t < kBlock; ++t) {
       float* z = block + t * stride;
       for (int64_t n = 0; n < query.count; ++n)
         attention[n * kBlock + t] = t < count ? saved_attention[t][n] : 0;
       std::fill(z + (t < count ? round_up(op.width, kLanes) : 0), z + stride, 0.0f);
       if (t >= count) continue;
-      const float *frame = plan.frames.pick(op.frames, op.width)[first + t], *b_g = plan.b_g.data();
-      const float* grad = plan.frames.pick(upstream, op.width)[first + t];
-      float* direct = grad_frames ? plan.frames.pick(grad_frames, op.width)[first + t] : nullptr;
+      const Element* frame = plan.frames.pick(op.frames, op.width)[first + t];
+      const Element* grad = plan.frames.pick(upstream, op.width)[first + t];
+      Element* direct = grad_frames ? plan.frames.pick(grad_frames, op.width)[first + t] : nullptr;
       for_each_vector(op.width, [=](int64_t d, int lanes) {
-        const Vec gate = sigmoid(load(z + d) + load(b_g + d));
+        const Vec gate = sigmoid(load(z + d));
         const Vec passed = load(grad + d, lanes) * gate;
         if (direct) store(direct + d, passed, lanes);
         store(z + d, passed * load(frame + d, lanes) * (1.0f - gate));
       });
     }
-    add_column_sums({block, stride}, count, stride, sums.b_g);
+    add_column_sums(Rows{block, stride}, count, stride, sums.b_g);
     through_mixture(query, stride, block, attention, grad_scores, sums.word_terms.from(0, stride));
     through_softmax(query.count, attention, grad_scores);
 
@@ -310,13 +336,13 @@ void differentiate_frames(const WordGate& op, const Plan& plan, int64_t task, co
     const auto finish =
         terms.in_range() && query.terms.in_range() ? through_scores<true> : through_scores<false>;
     finish(terms, query.terms, query.count, plan.p.data(), grad_scores, block, sums);
-    std::copy_n(block, count * stride, grad_terms[first]);
+    copy_row(block, count * stride, grad_terms[first]);
   }
 }
 
 }  // namespace
 
-void word_gate_forward(const WordGate& op, float* output, int threads) {
+void word_gate_forward(const WordGate& op, Element* output, int threads) {
   const Plan plan(op, threads);
   const int64_t width = op.width, word_width = op.word_width;
   prefer_huge_pages(output, op.batch * op.frame_count * width);
@@ -324,15 +350,18 @@ void word_gate_forward(const WordGate& op, float* output, int threads) {
 
   const Scratch unsaved(op.word_terms ? 0 : plan.words.count() * 2 * width);
   const Rows word_terms{op.word_terms ? op.word_terms : unsaved.data(), 2 * width};
-  const Operand words = plain(plan.words.pick(op.words, word_width));
-  const Extent per_word{plan.words.count(), width, word_width};
-  gemm(per_word, words, transposed({op.w_q, word_width}), write_into(word_terms, op.b), threads);
-  gemm(per_word, words, transposed({op.w_g, word_width}), write_into(word_terms.from(0, width)), threads);
+  const auto weights = prepare<Weights>(op, {width, word_width}, threads);
+  const ConstElementRows words = plan.words.pick(op.words, word_width);
+  weights->w_q.apply(words, plan.words.count(), write_into(word_terms, weights->b.data()), threads);
+  weights->w_g.apply(words, plan.words.count(), write_into(word_terms.from(0, width)), threads);
 
-  // At inference each frame's terms wait in its row of the output.
-  const Rows frame_terms = op.frame_terms ? Rows{op.frame_terms, width} : plan.frames.pick(output, width);
-  gemm({plan.frames.count(), width, width}, plain(plan.frames.pick(op.frames, width)),
-       transposed({op.w_v, width}), write_into(frame_terms), threads);
+  // At inference each frame's terms wait in its row of the output, if that holds floats.
+  const Scratch waiting(op.frame_terms || kIsFloat32 ? 0 : plan.frames.count() * width);
+  const Rows frame_terms = op.frame_terms ? Rows{op.frame_terms, width}
+                           : kIsFloat32   ? plan.frames.pick(reinterpret_cast<float*>(output), width)
+                                          : Rows{waiting.data(), width};
+  weights->w_v.apply(plan.frames.pick(op.frames, width), plan.frames.count(), write_into(frame_terms),
+                     threads);
 
   parallel_for(plan.threads, op.batch * plan.parts, [&](int64_t task) {
     if (task % plan.parts == 0) plan.frames.zero_padding(task / plan.parts, output, width);
@@ -340,7 +369,7 @@ void word_gate_forward(const WordGate& op, float* output, int threads) {
   });
 }
 
-void word_gate_backward(const WordGate& op, const float* upstream, const WordGateGradients& grads,
+void word_gate_backward(const WordGate& op, const Element* upstream, const WordGateGradients& grads,
                         int threads) {
   const Plan plan(op, threads);
   const int64_t width = op.width, word_width = op.word_width, stride = plan.stride;
@@ -352,7 +381,8 @@ void word_gate_backward(const WordGate& op, const float* upstream, const WordGat
   const int64_t part_floats = word_count * 2 * stride;
   const Scratch per_frame(frame_count * stride), per_word(plan.parts * part_floats),
       per_task(tasks * 2 * stride);
-  const Rows grad_a{per_frame.data(), stride}, task_sums{per_task.data(), 2 * stride};
+  const ElementRows grad_a{per_frame.as<Element>(), stride};
+  const Rows task_sums{per_task.data(), 2 * stride};
   const Rows grad_q{per_word.data(), 2 * stride}, grad_gates = grad_q.from(0, stride);
   parallel_for(plan.threads, tasks, [&](int64_t task) {
     const int64_t sample = task / plan.parts, part = task % plan.parts;
@@ -365,7 +395,8 @@ void word_gate_backward(const WordGate& op, const float* upstream, const WordGat
     if (part == 0 && grads.words) plan.words.zero_padding(sample, grads.words, word_width);
     differentiate_frames(op, plan, task, upstream, grads.frames, grad_a, sums);
   });
-  add_column_sums({per_word.data() + part_floats, part_floats}, plan.parts - 1, part_floats, per_word.data());
+  add_column_sums(Rows{per_word.data() + part_floats, part_floats}, plan.parts - 1, part_floats,
+                  per_word.data());
   write_column_sums(task_sums, tasks, width, grads.p);
   write_column_sums(task_sums.from(0, stride), tasks, width, grads.b_g);
   write_column_sums(grad_q, word_count, width, grads.b);

@@ -44,18 +44,18 @@ NORMED_INPUTS = [
 
 # A valid call of each function: its groups of tensors, then its other arguments.
 CALLS = {
-    "word_gate_forward": ([GATE_INPUTS, GATE[:1], GATE_SAVED], [1]),
+    "word_gate_forward": ([GATE_INPUTS, GATE[:1], GATE_SAVED], [None, 1]),
     "word_gate_backward": ([GATE_INPUTS, GATE_SAVED, GATE[:1], GATE], [1]),
-    "bilstm_forward": ([LSTM_INPUTS, LSTM_RESULTS, LSTM_SAVED], [1]),
+    "bilstm_forward": ([LSTM_INPUTS, LSTM_RESULTS, LSTM_SAVED], [None, 1]),
     "bilstm_backward": ([LSTM_INPUTS, LSTM_SAVED, LSTM_RESULTS, [GATE[0], *WEIGHTS * 2]], [1]),
     "span_argmax": ([SEARCH, spans(B)], [None, True, 1]),
     "span_topk": ([SEARCH, spans(B, K)], [None, True, K, None, 1]),
     "temporal_nms": ([NMS_INPUTS, [INDICES, SEARCH[0]]], [0.5, False, 1]),
-    "codebook_assign_forward": ([CODEBOOK_INPUTS, [INDICES, GATE[0], *LOSSES, COUNTS], CODES], [1]),
+    "codebook_assign_forward": ([CODEBOOK_INPUTS, [INDICES, GATE[0], *LOSSES, COUNTS], CODES], [None, 1]),
     "codebook_assign_backward": ([CODEBOOK_INPUTS, [*CODES, INDICES], [GATE[0], *LOSSES], CODEBOOK], [1]),
-    "soft_assign_forward": ([CODEBOOK_INPUTS, GATE[:1], SOFT_SAVED], [1.0, 1]),
+    "soft_assign_forward": ([CODEBOOK_INPUTS, GATE[:1], SOFT_SAVED], [1.0, None, 1]),
     "soft_assign_backward": ([CODEBOOK_INPUTS, SOFT_SAVED, GATE[:1], CODEBOOK], [1.0, 1]),
-    "conv_pyramid_forward": ([PYRAMID, PYRAMID_RESULTS, PYRAMID_SAVED], [(0, 1), 1]),
+    "conv_pyramid_forward": ([PYRAMID, PYRAMID_RESULTS, PYRAMID_SAVED], [(0, 1), None, 1]),
     "conv_pyramid_backward": (
         [PYRAMID, PYRAMID_SAVED, PYRAMID_RESULTS[:1], [GATE[0], None, *PYRAMID[2:]]],
         [(0, 1), 1],

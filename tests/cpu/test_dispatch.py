@@ -3,12 +3,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.dlpack import to_dlpack
 
 import vtgfast
 from vtgfast.ops import native
 from vtgfast.ops.cpu import instruction_set, instruction_sets
+from vtgfast.ops.cpu.dlpack import element_type
 
-LANES = {"baseline": 4, "avx2": 8, "avx512": 16}
+LANES = {"baseline": 4, "avx2": 8, "avx512": 16, "avx512_bf16": 16, "amx": 16}
 
 
 def test_the_fastest_set_is_the_default(monkeypatch):
@@ -24,6 +26,8 @@ def test_every_set_that_the_machine_has_is_found():
     assert ("avx2" in instruction_sets()) == ({"avx2", "fma"} <= flags)
     if {"avx512f", "avx512dq", "avx512bw", "avx512vl"} <= flags:
         assert "avx512" in instruction_sets()
+        assert "avx512_bf16" in instruction_sets() or "avx512_bf16" not in flags
+        assert "amx" in instruction_sets() or not {"avx512_bf16", "amx_tile", "amx_bf16"} <= flags
 
 
 @pytest.mark.parametrize("cap", LANES)
@@ -34,6 +38,16 @@ def test_the_cap_chooses_the_code_that_runs(kernels, monkeypatch, cap):
     expected = cap if cap in instruction_sets() else instruction_sets()[-1]
     assert instruction_set() == expected
     assert kernels.multiply_add_burst(1, 1) == per_lane * LANES[expected]
+
+
+def test_bfloat16_is_widened_unless_the_set_multiplies_it(kernels, isa):
+    multiplies = isa in ("avx512_bf16", "amx")
+    assert element_type(torch.bfloat16) == (torch.bfloat16 if multiplies else torch.float32)
+    assert element_type(torch.float16) == element_type(torch.float32) == torch.float32
+    if not multiplies:
+        x, out = torch.ones(1, 1, dtype=torch.bfloat16), torch.empty(1, 1)
+        with pytest.raises(TypeError, match=f"{isa} has no bfloat16 products"):
+            kernels.gemm((to_dlpack(x), to_dlpack(x)), None, to_dlpack(out), False, False, False, 1)
 
 
 def test_an_unknown_set_is_an_error(monkeypatch):

@@ -4,7 +4,7 @@ import re
 import subprocess
 from collections import defaultdict
 
-SETS = ("baseline", "avx2", "avx512")
+SETS = ("baseline", "avx2", "avx512", "avx512_bf16", "amx")
 _FUNCTION = re.compile(r"([0-9a-f]+) <(.*)>:$")
 _REFERENCE = re.compile(r"\b([0-9a-f]+) <")
 # In 64-bit code, these bytes can only start an AVX (VEX) or an AVX-512 (EVEX) instruction.
@@ -22,6 +22,13 @@ def functions(binary):
             _, encoding, text = line.split("\t", 2)
             if prefix := _PREFIX.match(encoding):
                 needs = 2 if prefix[1] == "62" or text.startswith("k") else 1
+                needs = (
+                    4
+                    if re.search("tile|tmm", text.split("<")[0])
+                    else 3
+                    if "bf16" in text.split()[0]
+                    else needs
+                )
                 function["needs"] = max(function["needs"], needs)
             function["mentions"].update(int(address, 16) for address in _REFERENCE.findall(text))
     return found
@@ -39,7 +46,7 @@ def misplaced(found):
             callers[target].add(address)
 
     def own_set(name):
-        named = re.search(r"vtgfast::cpu::(avx2|avx512)::", name)
+        named = re.search(r"vtgfast::cpu::(avx2|avx512|avx512_bf16|amx)::", name)
         return SETS.index(named[1]) if named and not name.startswith("_GLOBAL_") else None
 
     reached = {}

@@ -53,7 +53,7 @@ def served_by(*python, binary):
 @needs("objdump")
 def test_no_wide_instruction_is_within_reach_of_a_narrower_set():
     found = disassembly.functions(native.module().__file__)
-    assert {function["needs"] for function in found.values()} == {0, 1, 2}
+    assert {function["needs"] for function in found.values()} == {0, 1, 2, 3, 4}
     assert disassembly.misplaced(found) == []
 
 

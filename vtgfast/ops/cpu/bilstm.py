@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vtgfast.ops.cpu.dlpack import call, deliver, gradient_buffers, narrowed, staging
+from vtgfast.ops.cpu.dlpack import run_backward, run_forward
 from vtgfast.ops.fused import Tensors
 
 
@@ -20,18 +20,16 @@ def allocate(inputs: Any, training: bool) -> tuple[list[Tensor], list[Tensor]]:
 
 
 def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
-    staged = staging(outputs)
-    call("bilstm_forward", (inputs, staged, saved))
-    deliver(staged, outputs)
+    run_forward("bilstm", inputs, outputs, saved)
 
 
 def backward(inputs: Any, saved: list[Tensor], grads: Tensors, needs: list[bool]) -> Tensors:
     # A direction's two biases have the same gradient, which the kernel finds once.
-    found = gradient_buffers(
+    x, *weights = run_backward(
+        "bilstm",
+        (inputs, saved, grads),
         [inputs[0], *inputs[2:5], *inputs[6:9]],
         [needs[0], *needs[2:4], any(needs[4:6]), *needs[6:8], any(needs[8:10])],
     )
-    call("bilstm_backward", (inputs, saved, grads, found))
-    x, *weights = narrowed(found, inputs[0].dtype)
     ahead, back = (bias if bias is None else bias.clone() for bias in (weights[2], weights[5]))
     return [x, None, *weights[:3], ahead, *weights[3:], back, None]

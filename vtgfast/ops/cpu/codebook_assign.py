@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vtgfast.ops.cpu.dlpack import call, deliver, gradient_buffers, narrowed, staging
+from vtgfast.ops.cpu.dlpack import run_backward, run_forward
 from vtgfast.ops.fused import Tensors
 
 
@@ -19,14 +19,10 @@ def allocate(inputs: Any, training: bool) -> tuple[list[Tensor], list[Tensor]]:
 
 
 def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
-    staged = staging(outputs)
-    call("codebook_assign_forward", (inputs, staged, saved[:1]))
-    deliver(staged, outputs)
+    run_forward("codebook_assign", inputs, outputs, saved[:1])
     if saved:
         saved[1].copy_(outputs[0])
 
 
 def backward(inputs: Any, saved: list[Tensor], grads: Tensors, needs: list[bool]) -> Tensors:
-    found = gradient_buffers(inputs[:4], needs[:4])
-    call("codebook_assign_backward", (inputs, saved, grads[1:4], found))
-    return [*narrowed(found, inputs[0].dtype), None]
+    return [*run_backward("codebook_assign", (inputs, saved, grads[1:4]), inputs[:4], needs[:4]), None]

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vtgfast.ops.cpu.dlpack import call, deliver, gradient_buffers, narrowed, staging
+from vtgfast.ops.cpu.dlpack import run_backward, run_forward
 from vtgfast.ops.fused import Tensors
 
 
@@ -23,14 +23,10 @@ def allocate(inputs: Any, training: bool, depths: Sequence[int]) -> tuple[list[T
 
 
 def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor], depths: Sequence[int]) -> None:
-    staged = staging(outputs)
-    call("conv_pyramid_forward", (inputs, staged, saved), tuple(depths))
-    deliver(staged, outputs)
+    run_forward("conv_pyramid", inputs, outputs, saved, tuple(depths))
 
 
 def backward(
     inputs: Any, saved: list[Tensor], grads: Tensors, needs: list[bool], depths: Sequence[int]
 ) -> Tensors:
-    found = gradient_buffers(inputs, needs)
-    call("conv_pyramid_backward", (inputs, saved, grads[:1], found), tuple(depths))
-    return narrowed(found, inputs[0].dtype)
+    return run_backward("conv_pyramid", (inputs, saved, grads[:1]), inputs, needs, tuple(depths))

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vtgfast.ops.cpu.dlpack import call, deliver, gradient_buffers, narrowed, staging
+from vtgfast.ops.cpu.dlpack import run_backward, run_forward
 from vtgfast.ops.fused import Tensors
 from vtgfast.ops.soft_assign import allocate_kept, kept_rows
 
@@ -32,14 +32,11 @@ def _unpacked(inputs: Any, saved: list[Tensor]) -> Tensors:
 
 
 def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor], temperature: float) -> None:
-    staged = staging(outputs)
-    call("soft_assign_forward", (inputs, staged, saved and _unpacked(inputs, saved)), temperature)
-    deliver(staged, outputs)
+    run_forward("soft_assign", inputs, outputs, saved and _unpacked(inputs, saved), temperature)
 
 
 def backward(
     inputs: Any, saved: list[Tensor], grads: Tensors, needs: list[bool], temperature: float
 ) -> Tensors:
-    found = gradient_buffers(inputs[:4], needs[:4])
-    call("soft_assign_backward", (inputs, _unpacked(inputs, saved), grads, found), temperature)
-    return [*narrowed(found, inputs[0].dtype), None]
+    groups = inputs, _unpacked(inputs, saved), grads
+    return [*run_backward("soft_assign", groups, inputs[:4], needs[:4], temperature), None]

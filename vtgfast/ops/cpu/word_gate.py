@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vtgfast.ops.cpu.dlpack import call, deliver, gradient_buffers, narrowed, staging
+from vtgfast.ops.cpu.dlpack import run_backward, run_forward
 from vtgfast.ops.fused import Tensors
 
 
@@ -19,12 +19,8 @@ def allocate(inputs: Any, training: bool) -> tuple[list[Tensor], list[Tensor]]:
 
 
 def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None:
-    staged = staging(outputs)
-    call("word_gate_forward", (inputs, staged, saved))
-    deliver(staged, outputs)
+    run_forward("word_gate", inputs, outputs, saved)
 
 
 def backward(inputs: Any, saved: list[Tensor], grads: Tensors, needs: list[bool]) -> Tensors:
-    found = gradient_buffers(inputs[:8], needs[:8])
-    call("word_gate_backward", (inputs, saved, grads, found))
-    return [*narrowed(found, inputs[0].dtype), None, None]
+    return [*run_backward("word_gate", (inputs, saved, grads), inputs[:8], needs[:8]), None, None]
