@@ -15,12 +15,12 @@ SHAPES = {
 }
 
 
-def inputs_of(shape: str) -> tuple[list[Tensor], Tensor | None, int]:
+def inputs_of(shape: str, dtype: torch.dtype) -> tuple[list[Tensor], Tensor | None, int]:
     """z, codebook, weight and bias; the mask; and the number of real frames."""
     B, T, D, K = SHAPES[shape]
     real = as_mask(charades_lengths(B)[0] if T is None else torch.full((B,), T))
     leaves = (
-        torch.randn(*real.shape, D),
+        torch.randn(*real.shape, D, dtype=dtype),
         torch.randn(K, D),
         torch.randn(D, D) / D**0.5,
         torch.randn(D) / D**0.5,

@@ -2,12 +2,15 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pytest
 import torch
 from torch import Tensor
+
+from vtgfast.ops.cpu import instruction_set
 
 Call = Callable[[], Sequence[Tensor]]
 
@@ -25,6 +28,7 @@ class Job:
     operations: float = 0  # in the matrix products that the answer needs, over real positions
     bytes_read: float = 0  # where that, and not arithmetic, is the ceiling
     headline: str = ""  # its label in the plot, if it is there
+    dtype: torch.dtype = torch.float32  # in bfloat16, a job has neither a ceiling nor a place in the plot
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,31 @@ class Result:
     megabytes: dict[str, float]
 
 
+def cases(shapes: Iterable[str]) -> pytest.MarkDecorator:
+    """Gives a test its `shape`, `backward` and `dtype`: every shape in float32, and "paper" in bfloat16."""
+    lacking = instruction_set() not in ("avx512_bf16", "amx")
+    skip = pytest.mark.skipif(lacking, reason="needs bfloat16 products: avx512_bf16 or amx")
+    kinds = [(shape, torch.float32, shape, ()) for shape in shapes]
+    return pytest.mark.parametrize(
+        ("shape", "backward", "dtype"),
+        [
+            pytest.param(shape, backward, dtype, id=f"{name}-{passes}", marks=marks)
+            for shape, dtype, name, marks in (*kinds, ("paper", torch.bfloat16, "paper-bfloat16", (skip,)))
+            for backward, passes in ((False, "forward"), (True, "backward"))
+        ],
+    )
+
+
 def as_call(
     function: Callable[[], Tensor | Sequence[Tensor]],
     leaves: Sequence[Tensor],
     upstream: Tensor | Sequence[Tensor] | None,
+    dtype: torch.dtype = torch.float32,
 ) -> Call:
     """Inference; or with `upstream`, a forward and backward pass that also returns the leaves' gradients."""
+    if dtype != torch.float32:
+        # Entered anew by each call, as by each step: autocast keeps its copies of the weights until it ends.
+        function = torch.autocast("cpu", dtype)(function)
 
     def call() -> Sequence[Tensor]:
         with torch.set_grad_enabled(upstream is not None):
@@ -60,8 +83,14 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
+def fastest(*calls: Call) -> Call:
+    """The quickest of one library's forms, which differs by machine and shape."""
+    return min(calls, key=lambda call: min(_seconds(call) for _ in range(3)))
+
+
 def check_agreement(ours: Call, rivals: Mapping[str, Call], tolerance: float = 1e-4) -> None:
     expected = ours()
+    in_bfloat16 = any(x.dtype == torch.bfloat16 for x in expected)
     for name, rival in rivals.items():
         for place, (mine, theirs) in enumerate(zip(expected, rival(), strict=True)):
             assert mine.shape == theirs.shape, f"{name} gives result {place} another shape"
@@ -69,6 +98,9 @@ def check_agreement(ours: Call, rivals: Mapping[str, Call], tolerance: float = 1
                 error = (mine.double() - theirs).norm() / theirs.double().norm()
                 # ONNX Runtime takes the mean of millions of values in one float32 sum.
                 allowed = 10 * tolerance if name in LIBRARIES and mine.dim() == 0 else tolerance
+                if in_bfloat16:
+                    # Eager LayerNorm sums its weights' gradients in bfloat16, which puts them up to 8% off.
+                    allowed = 0.12 if mine.dim() == 1 else 0.03
                 assert error < allowed, f"{name} differs in result {place} by {error:.1e}"
             else:
                 assert torch.equal(mine, theirs), f"{name} differs in result {place}"

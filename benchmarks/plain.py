@@ -1,5 +1,6 @@
 """Each op in the fastest plain PyTorch that we could write."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,6 +15,24 @@ def by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`linear` as a 1 x 1 convolution, which goes to oneDNN where `linear` goes to MKL."""
     image = x.reshape(1, 1, -1, x.shape[-1]).permute(0, 3, 1, 2)
     return F.conv2d(image, weight[:, :, None, None], bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1)
+
+
+def by_packed_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear` at inference, for a weight that never changes."""
+    packed = _packed(torch.ops.mkldnn._reorder_linear_weight, weight, x.numel() // x.shape[-1])
+    return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
+
+
+def by_packed_mkl(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear` at inference, for a weight that never changes."""
+    rows = x.numel() // x.shape[-1]
+    packed = _packed(torch.ops.mkl._mkl_reorder_linear_weight, weight, rows)
+    return torch.ops.mkl._mkl_linear.default(x, packed, weight, bias, rows)
+
+
+@functools.lru_cache(32)
+def _packed(pack: Form, weight: Tensor, rows: int) -> Tensor:
+    return pack(weight, rows)
 
 
 def all_pairs(frame_terms: Tensor, word_terms: Tensor, p: Tensor) -> Tensor:
@@ -35,12 +54,13 @@ def word_gate(
     *weights: Tensor,
     frame_mask: Tensor | None,
     word_mask: Tensor | None,
+    linear: Form = F.linear,
 ) -> Tensor:
     w_v, w_q, b, p, w_g, b_g = weights
-    scores = score(F.linear(frames, w_v), F.linear(words, w_q, b), p)
+    scores = score(linear(frames, w_v), linear(words, w_q, b), p)
     if word_mask is not None:
         scores = scores.masked_fill(~word_mask[:, None], -torch.inf)
-    gated = frames * torch.sigmoid(scores.softmax(-1) @ F.linear(words, w_g, b_g))
+    gated = frames * torch.sigmoid(scores.softmax(-1) @ linear(words, w_g, b_g))
     return gated if frame_mask is None else gated * frame_mask[..., None]
 
 
@@ -64,6 +84,23 @@ def two_one_way_lstms(weights: Sequence[Tensor], x: Tensor, lengths: Tensor) -> 
 
     both = one_way(x, weights[:4]), mirrored(one_way(mirrored(x), weights[4:]))
     return torch.cat(both, -1) * real[..., None]
+
+
+def prepacked_lstm(lstm: torch.nn.LSTM, example: Tensor) -> Form:
+    """One layer at inference, with no padding, on weights that oneDNN has packed for this shape."""
+    weights, hidden = [weight.detach() for weight in lstm.parameters()], lstm.hidden_size
+    start, size = example.new_zeros(len(example), hidden), example.transpose(0, 1).shape
+    pack = torch.ops.mkldnn._reorder_mkldnn_rnn_layer_weight
+    ways = [
+        (*pack(*own[:2], hidden, reverse, True, False, size), *own[2:], start, start, reverse)
+        for own, reverse in ((weights[:4], False), (weights[4:], True))
+    ]
+
+    def run(x: Tensor) -> Tensor:
+        x, options = x.transpose(0, 1).contiguous(), ([], 2, hidden, 1, True, True, False, False)
+        return torch.cat([torch.mkldnn_rnn_layer(x, *way, *options)[0] for way in ways], 2).transpose(0, 1)
+
+    return run
 
 
 def codebook_assign(
@@ -133,8 +170,11 @@ def by_conv1d(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def by_product(x: Tensor, weight: Tensor, bias: Tensor, linear: Form = F.linear) -> Tensor:
-    pairs = x[:, : x.shape[1] // 2 * 2].reshape(len(x), x.shape[1] // 2, 2 * x.shape[2])
-    return linear(pairs, weight.transpose(1, 2).flatten(1), bias)
+    return linear(in_pairs(x), weight.transpose(1, 2).flatten(1), bias)
+
+
+def in_pairs(x: Tensor) -> Tensor:
+    return x[:, : x.shape[1] // 2 * 2].reshape(len(x), x.shape[1] // 2, 2 * x.shape[2])
 
 
 def pyramid_mask(frames: int, depths: Sequence[int], lengths: Tensor) -> Tensor:
@@ -166,8 +206,8 @@ def normed_linear(
 ) -> Tensor:
     """`keep` is boolean. The dropout's scale is folded into the norm's weights."""
     gain, shift, weight, bias = weights
-    x = x.float()
+    x = x.to(torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32)
     if extra is not None:
-        x = torch.cat([x, extra[:, :, None].expand(-1, -1, x.shape[2], -1)], 3)
+        x = torch.cat([x, extra[:, :, None].to(x.dtype).expand(-1, -1, x.shape[2], -1)], 3)
     x = F.layer_norm(x, gain.shape, gain / (1 - dropout), shift / (1 - dropout))
     return F.linear(x if keep is None else torch.where(keep, x, 0), weight, bias)

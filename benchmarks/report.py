@@ -1,6 +1,8 @@
 """The benchmarks' results, as a table and as the README's plot."""
 
 import importlib
+import platform
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -8,6 +10,18 @@ import torch
 
 from benchmarks.contest import LIBRARIES, Result
 from vtgfast.ops.cpu import instruction_set
+
+
+def processor() -> str:
+    """Its model name. A virtual machine's may have no number in it, and then family and model are added."""
+    path = Path("/proc/cpuinfo")
+    fields = dict(re.findall(r"^(.+?)\t*: (.+)$", path.read_text() if path.exists() else "", re.MULTILINE))
+    if "model name" not in fields:
+        return platform.processor() or platform.machine()
+    name = re.sub(r"\((R|TM)\)| Processor| CPU", "", fields["model name"])
+    if re.search(r"\d", name) or "cpu family" not in fields:
+        return name
+    return f"{name} (family {fields['cpu family']}, model {fields['model']})"
 
 
 def pytorch_rival(result: Result) -> str:
@@ -19,20 +33,22 @@ def table(results: Sequence[Result], bandwidth: float) -> Iterator[str]:
     # A peak measured in a busy moment would flatter every share, so take the highest of the whole run.
     peak = max(result.peak for result in results)
     yield (
-        f"threads: {torch.get_num_threads()}; vtgfast on {instruction_set()}; torch {torch.__version__} on "
-        f"{torch.backends.cpu.get_cpu_capability()}; multiply-add peak {peak / 1e9:.0f} GFLOP/s; "
-        f"memory read at {bandwidth / 1e9:.0f} GB/s"
+        f"{processor()}; threads: {torch.get_num_threads()}; vtgfast on {instruction_set()}; "
+        f"torch {torch.__version__} on {torch.backends.cpu.get_cpu_capability()}; "
+        f"multiply-add peak {peak / 1e9:.0f} GFLOP/s; memory read at {bandwidth / 1e9:.0f} GB/s"
     )
     yield "| Job | Shape | Pass | ms | Of ceiling | Ratio | Fastest PyTorch | MB, ours / its | Others |"
     yield "|---" * 9 + "|"
     for result in results:
-        job, share = result.job, ""
-        if job.operations or job.bytes_read:
+        job, shape, share = result.job, result.job.shape, ""
+        if job.dtype == torch.bfloat16:
+            shape += ", bfloat16"
+        elif job.operations or job.bytes_read:
             share = f"{max(job.operations / peak, job.bytes_read / bandwidth) / result.seconds:.0%}"
         rival = pytorch_rival(result)
         others = {name: result.rivals[name] for name in LIBRARIES if name in result.rivals} | result.shown
         cells = (
-            *(job.name, job.shape, "with backward" if job.backward else "forward"),
+            *(job.name, shape, "with backward" if job.backward else "forward"),
             *(
                 f"{float(f'{1e3 * result.seconds:.3g}'):g}",
                 share,
@@ -49,7 +65,7 @@ def draw(results: Sequence[Result], path: Path) -> None:
     """Bars of the headline jobs' speed over the fastest rival of any library."""
     rows: dict[str, dict[bool, float]] = {}
     for result in sorted(results, key=lambda result: result.job.headline.endswith("step")):
-        if result.job.headline:
+        if result.job.headline and result.job.dtype == torch.float32:
             rows.setdefault(result.job.headline, {})[result.job.backward] = (
                 min(result.rivals.values()) / result.seconds
             )
@@ -75,7 +91,8 @@ def draw(results: Sequence[Result], path: Path) -> None:
     axes.use_sticky_edges = False
     axes.margins(x=0.12, y=0.02)
     axes.set_xlabel(
-        f"Speed over the fastest rival (float32, {torch.get_num_threads()} threads, {instruction_set()})"
+        f"Speed over the fastest rival (float32, {torch.get_num_threads()} threads, {instruction_set()})\n"
+        f"{processor()}"
     )
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="lower right")

@@ -2,12 +2,11 @@
 
 from functools import partial
 
-import pytest
 import torch
 
 import vtgfast
 from benchmarks import libraries, plain
-from benchmarks.contest import Job, as_call
+from benchmarks.contest import Job, as_call, cases
 from benchmarks.lengths import charades_lengths
 
 D, H = 512, 256
@@ -21,9 +20,8 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_bilstm(contest, shape, backward):
+@cases(SHAPES)
+def test_bilstm(contest, shape, backward, dtype):
     B, shortest, T = SHAPES[shape]
     if T is None:
         name, lengths = f"B {B}, Charades", charades_lengths(B)[0]
@@ -32,11 +30,11 @@ def test_bilstm(contest, shape, backward):
         lengths = torch.linspace(shortest, T, B).round().long()[torch.randperm(B)]
     ours, lstm = vtgfast.nn.BiLSTM(D, H), torch.nn.LSTM(D, H, batch_first=True, bidirectional=True)
     lstm.load_state_dict(ours.state_dict())
-    x = torch.randn(B, int(lengths.max()), D, requires_grad=True)
-    upstream = torch.randn(*x.shape[:2], 2 * H) if backward else None
+    x = torch.randn(B, int(lengths.max()), D, dtype=dtype, requires_grad=True)
+    upstream = torch.randn(*x.shape[:2], 2 * H, dtype=dtype) if backward else None
 
     def call(function, module):
-        return as_call(partial(function, x, lengths), [x, *module.parameters()], upstream)
+        return as_call(partial(function, x, lengths), [x, *module.parameters()], upstream, dtype)
 
     rivals = {
         "packed": call(partial(plain.packed_lstm, lstm), lstm),
@@ -44,10 +42,10 @@ def test_bilstm(contest, shape, backward):
     }
     if lengths.min() == lengths.max():
         rivals["`nn.LSTM`"] = call(lambda x, _: lstm(x)[0], lstm)
-    if not backward:
+    if not backward and dtype == torch.float32:
         rivals["ONNX Runtime"] = libraries.onnx_runtime(
             partial(plain.packed_lstm, lstm), x, lengths, modules=[lstm]
         )
     operations = 2 * 8 * H * (D + H) * int(lengths.sum()) * (3 if backward else 1)
-    job = Job("`BiLSTM`", name, backward, operations, headline="BiLSTM" * (shape == "paper"))
+    job = Job("`BiLSTM`", name, backward, operations, headline="BiLSTM" * (shape == "paper"), dtype=dtype)
     contest(job, call(lambda *given: ours(*given)[0], ours), rivals)

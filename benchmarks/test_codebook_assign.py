@@ -1,40 +1,47 @@
 from functools import partial
 
-import pytest
 import torch
 from torch.nn import functional as F
 
 import vtgfast
 from benchmarks import libraries, plain
 from benchmarks.codebook_inputs import SHAPES, describe, inputs_of
-from benchmarks.contest import Job, as_call, compiled
+from benchmarks.contest import Job, as_call, cases, check_agreement, compiled
 
 
-@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_codebook_assign(contest, shape, backward):
-    leaves, mask, frames = inputs_of(shape)
+@cases(SHAPES)
+def test_codebook_assign(contest, shape, backward, dtype):
+    leaves, mask, frames = inputs_of(shape, dtype)
     upstream = [torch.randn_like(leaves[0]), torch.tensor(1.0), torch.tensor(0.25)] if backward else None
 
     def call(assign, *first):
-        return as_call(partial(assign, *first, *leaves, mask=mask), leaves, upstream)
+        return as_call(partial(assign, *first, *leaves, mask=mask), leaves, upstream, dtype)
 
     rivals = {
         "`addmm`": call(plain.assign_sparingly, F.linear),
         "`addmm`, compiled": call(compiled(plain.codebook_assign), F.linear),
         "oneDNN": call(plain.assign_sparingly, plain.by_onednn),
     }
-    if not backward:
+    if not backward and dtype == torch.float32:
         constants = [x.detach() for x in leaves[1:]]
         rivals["faiss"] = call(libraries.faiss_assign)
         rivals["ONNX Runtime"] = libraries.onnx_runtime(
             lambda z: plain.codebook_assign(F.linear, z, *constants, mask), leaves[0]
         )
-    if not backward and mask is None:
-        rivals["vector-quantize-pytorch"] = as_call(libraries.sim_vq(*leaves), [], None)
+        if mask is None:
+            rivals["vector-quantize-pytorch"] = as_call(libraries.sim_vq(*leaves), [], None)
     K, D = leaves[1].shape
-    used = int(vtgfast.codebook_assign(*leaves, mask=mask).counts.count_nonzero())
+    ours = call(vtgfast.codebook_assign)
+    _, quantized, _, _, counts, *_ = ours()
+    if dtype == torch.bfloat16:
+        # Rounding settles near-ties either way. So check on frames moved a little towards their codes,
+        # and time on the frames as drawn.
+        z, drawn = leaves[0].detach(), leaves[0].detach().clone()
+        z += quantized.detach() / 16
+        check_agreement(ours, rivals)
+        z.copy_(drawn)
+    used = int(counts.count_nonzero())
     operations = 2 * K * D * (frames + D) + backward * 4 * used * D * D
     headline = "codebook_assign" * (shape == "paper")
-    job = Job("`codebook_assign`", describe(shape), backward, operations, headline=headline)
-    contest(job, call(vtgfast.codebook_assign), rivals)
+    job = Job("`codebook_assign`", describe(shape), backward, operations, headline=headline, dtype=dtype)
+    contest(job, ours, rivals, checked=dtype == torch.bfloat16)

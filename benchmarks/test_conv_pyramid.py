@@ -1,11 +1,10 @@
 from functools import partial
 
-import pytest
 import torch
 
 import vtgfast
 from benchmarks import libraries, plain
-from benchmarks.contest import Job, as_call, compiled
+from benchmarks.contest import Job, as_call, cases, compiled
 from benchmarks.lengths import charades_lengths
 from tests.support.ops.conv_pyramid import OP, levels_of
 
@@ -18,20 +17,21 @@ def fused_pyramid(x, levels, lengths):
     return vtgfast.conv_pyramid(x, levels, lengths=lengths).features
 
 
-@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_conv_pyramid(contest, shape, backward):
+@cases(SHAPES)
+def test_conv_pyramid(contest, shape, backward, dtype):
     B, T = SHAPES[shape]
     name, lengths = (f"B {B}, T {T}", None) if T else (f"B {B}, Charades", charades_lengths(B)[0])
     real = [T] * B if T else lengths.tolist()
     # The tests' inputs keep clear of the ReLU's kink, where two right answers have different gradients.
-    given = OP.case(B=B, T=max(real), D=D, depths=DEPTHS, lengths=False).inputs
-    tensors = {key: x.clone().requires_grad_() for key, x in given.items()}
-    upstream = torch.randn(B, sum(max(real) >> depth for depth in DEPTHS), D) if backward else None
+    given = OP.case(B=B, T=max(real), D=D, depths=DEPTHS, lengths=False, dtype=dtype).inputs
+    tensors = {key: (x if key == "x" else x.float()).clone().requires_grad_() for key, x in given.items()}
+    upstream = (
+        torch.randn(B, sum(max(real) >> depth for depth in DEPTHS), D, dtype=dtype) if backward else None
+    )
 
     def call(pyramid, *first):
         bound = partial(pyramid, *first, tensors["x"], levels_of(tensors, DEPTHS), lengths)
-        return as_call(bound, list(tensors.values()), upstream)
+        return as_call(bound, list(tensors.values()), upstream, dtype)
 
     rivals = {
         "`conv1d`": call(plain.conv_pyramid, plain.by_conv1d),
@@ -39,11 +39,12 @@ def test_conv_pyramid(contest, shape, backward):
         "`linear` on pairs, compiled": call(compiled(plain.conv_pyramid), plain.by_product),
         "oneDNN on pairs": call(plain.conv_pyramid, partial(plain.by_product, linear=plain.by_onednn)),
     }
-    if not backward:
+    if not backward and dtype == torch.float32:
         rivals["ONNX Runtime"] = libraries.onnx_runtime(
             lambda x: plain.conv_pyramid(plain.by_product, x, levels_of(given, DEPTHS), lengths), given["x"]
         )
     rows = sum((length >> depth) * (2**depth - 1) for length in real for depth in DEPTHS)
     operations = 4 * D * D * rows * (3 if backward else 1)
-    job = Job("`conv_pyramid`", name, backward, operations, headline="conv_pyramid" * (shape == "paper"))
+    headline = "conv_pyramid" * (shape == "paper")
+    job = Job("`conv_pyramid`", name, backward, operations, headline=headline, dtype=dtype)
     contest(job, call(fused_pyramid), rivals)

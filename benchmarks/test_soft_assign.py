@@ -2,29 +2,25 @@
 
 from functools import partial
 
-import pytest
 import torch
 
 import vtgfast
 from benchmarks import libraries, plain
 from benchmarks.codebook_inputs import SHAPES, describe, inputs_of
-from benchmarks.contest import Job, as_call, compiled
+from benchmarks.contest import Job, as_call, cases, compiled
 
 
-@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
-@pytest.mark.parametrize(
-    ("shape", "spread"),
-    [pytest.param("paper", False, id="paper-peaked"), *(pytest.param(s, True, id=s) for s in SHAPES)],
-)
-def test_soft_assign(contest, shape, spread, backward):
-    leaves, mask, frames = inputs_of(shape)
+@cases(["paper-peaked", *SHAPES])
+def test_soft_assign(contest, shape, backward, dtype):
+    shape, spread = shape.removesuffix("-peaked"), not shape.endswith("-peaked")
+    leaves, mask, frames = inputs_of(shape, dtype)
     K, D = leaves[1].shape
     temperature = 2 * D**0.5 if spread else 1.0
     options = {"temperature": temperature, "rows": None if mask is None else mask.flatten().nonzero()[:, 0]}
     upstream = torch.randn_like(leaves[0]) if backward else None
 
     def call(assign, *first):
-        return as_call(partial(assign, *first, *leaves, **options), leaves, upstream)
+        return as_call(partial(assign, *first, *leaves, **options), leaves, upstream, dtype)
 
     rivals = {
         "softmax": call(plain.soft_assign, plain.by_softmax),
@@ -32,7 +28,7 @@ def test_soft_assign(contest, shape, spread, backward):
         "SDPA": call(plain.soft_assign, plain.by_attention),
         "oneDNN": call(plain.soft_assign, partial(plain.by_softmax, linear=plain.by_onednn)),
     }
-    if not backward:
+    if not backward and dtype == torch.float32:
         constants = [x.detach() for x in leaves[1:]]
         rivals["ONNX Runtime"] = libraries.onnx_runtime(
             lambda z: plain.soft_assign(plain.by_softmax, z, *constants, **options), leaves[0]
@@ -41,6 +37,8 @@ def test_soft_assign(contest, shape, spread, backward):
     operations = 2 * K * D * (products * frames + (3 if backward else 1) * D)
     heat = f"temperature {temperature:.0f}"
     headline = f"soft_assign, {heat}" * (shape == "paper")
-    job = Job("`soft_assign`", f"{describe(shape)}, {heat}", backward, operations, headline=headline)
+    job = Job(
+        "`soft_assign`", f"{describe(shape)}, {heat}", backward, operations, headline=headline, dtype=dtype
+    )
     ours = partial(vtgfast.soft_assign, *leaves, temperature=temperature, mask=mask)
-    contest(job, as_call(ours, leaves, upstream), rivals)
+    contest(job, as_call(ours, leaves, upstream, dtype), rivals)

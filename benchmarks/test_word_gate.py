@@ -1,11 +1,10 @@
 from functools import partial
 
-import pytest
 import torch
 
 import vtgfast
 from benchmarks import libraries, plain
-from benchmarks.contest import Job, as_call, compiled
+from benchmarks.contest import Job, as_call, cases, compiled, fastest
 from benchmarks.lengths import as_mask, charades_lengths
 
 D = 512
@@ -19,9 +18,8 @@ SHAPES = {
 }
 
 
-@pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
-@pytest.mark.parametrize("shape", SHAPES)
-def test_word_gate(contest, shape, backward):
+@cases(SHAPES)
+def test_word_gate(contest, shape, backward, dtype):
     B, T, N = SHAPES[shape]
     name, masks = f"B {B}, T {T}, N {N}", {"frame_mask": None, "word_mask": None}
     if T is None:
@@ -29,27 +27,32 @@ def test_word_gate(contest, shape, backward):
         T, N = (mask.shape[1] for mask in masks.values())
     w_v, w_q, w_g = (torch.randn(D, D) / D**0.5 for _ in range(3))
     b, p, b_g = (torch.randn(D) / D**0.5 for _ in range(3))
-    leaves = [
-        x.requires_grad_() for x in (torch.randn(B, T, D), torch.randn(B, N, D), w_v, w_q, b, p, w_g, b_g)
-    ]
-    upstream = torch.randn(B, T, D) if backward else None
+    features = torch.randn(B, T, D, dtype=dtype), torch.randn(B, N, D, dtype=dtype)
+    leaves = [x.requires_grad_() for x in (*features, w_v, w_q, b, p, w_g, b_g)]
+    upstream = torch.randn(B, T, D, dtype=dtype) if backward else None
 
     def call(gate, *first):
-        return as_call(partial(gate, *first, *leaves, **masks), leaves, upstream)
+        return as_call(partial(gate, *first, *leaves, **masks), leaves, upstream, dtype)
 
     rivals = {
         "all pairs": call(plain.word_gate, plain.all_pairs_by_product),
         "all pairs, compiled": call(compiled(plain.word_gate), plain.all_pairs),
         "a loop over words": call(plain.word_gate, plain.word_by_word),
     }
-    if not backward:
+    if not backward and dtype == torch.float32:
         constants = [x.detach() for x in leaves[2:]]
-        rivals["ONNX Runtime"] = libraries.onnx_runtime(
-            lambda *given: plain.word_gate(plain.word_by_word, *given, *constants, **masks), *leaves[:2]
-        )
+
+        def exported(score):
+            return libraries.onnx_runtime(
+                lambda *given: plain.word_gate(score, *given, *constants, **masks), *leaves[:2]
+            )
+
+        rivals["ONNX Runtime"] = fastest(exported(plain.all_pairs), exported(plain.word_by_word))
     frames, words = (
         B * n if m is None else int(m.sum()) for m, n in zip(masks.values(), (T, N), strict=True)
     )
     operations = 2 * D * D * (frames + 2 * words) * (3 if backward else 1)
-    job = Job("`word_gate`", name, backward, operations, headline="word_gate" * (shape == "paper"))
+    job = Job(
+        "`word_gate`", name, backward, operations, headline="word_gate" * (shape == "paper"), dtype=dtype
+    )
     contest(job, call(vtgfast.word_gate), rivals)
