@@ -29,7 +29,7 @@ def _nothing_forced(monkeypatch):
 @pytest.fixture
 def _another_machine():
     def forget():
-        for cached in (backends.why_missing, backends._why_not_on, backends._fastest):
+        for cached in (backends.why_missing, backends._choose):
             cached.cache_clear()
         backends._warned.clear()
 

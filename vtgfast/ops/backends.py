@@ -32,6 +32,8 @@ OFFERED: dict[str, dict[str, tuple[str, ...]]] = {
 _UNORDERED_SUMS = ("word_gate", "codebook_assign", "soft_assign", "conv_pyramid", "normed_linear")
 _WITHOUT_PRODUCTS = ("span_argmax", "span_topk", "temporal_nms")
 
+_VARIABLE_KEY = "VTGFAST_BACKEND" if os.name == "nt" else b"VTGFAST_BACKEND"  # as os.environ stores it
+
 _warned: set[str] = set()  # the device types on which a fallback was reported
 
 
@@ -63,8 +65,26 @@ def requested() -> str | None:
 
 def choose(op: str, device: torch.device, dtype: torch.dtype, requested: str | None = None) -> str:
     """The back end for one call. With nothing `requested`, VTGFAST_BACKEND decides, else `auto`."""
+    return _choose(op, device, dtype, requested, _variable(), torch.are_deterministic_algorithms_enabled())
+
+
+def _variable() -> str | None:
+    # `os.environ.get` raises and catches two exceptions to find a name absent, which a small call would show.
+    known = getattr(os.environ, "_data", None)
+    return os.environ.get("VTGFAST_BACKEND") if known is None or _VARIABLE_KEY in known else None
+
+
+@functools.cache
+def _choose(
+    op: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    requested: str | None,
+    variable: str | None,
+    deterministic: bool,
+) -> str:
     requested = requested and requested.partition("@")[0]
-    name = requested or os.environ.get("VTGFAST_BACKEND") or "auto"
+    name = requested or variable or "auto"
     if name != "auto":
         _require(name, "backend" if requested else "VTGFAST_BACKEND")
     if name == "reference" or dtype == torch.float64 or (kind := device.type) not in ("cpu", "cuda"):
@@ -73,7 +93,7 @@ def choose(op: str, device: torch.device, dtype: torch.dtype, requested: str | N
         if reason := _why_not_on(name, op, device, dtype):
             raise ValueError(f"{op}: the {name} back end cannot take tensors on {device}: {reason}")
         return name
-    if kind == "cuda" and op in _UNORDERED_SUMS and torch.are_deterministic_algorithms_enabled():
+    if kind == "cuda" and op in _UNORDERED_SUMS and deterministic:
         return "reference"
     return _fastest(op, device, dtype)
 
@@ -125,7 +145,6 @@ def _interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
-@functools.cache
 def _why_not_on(name: str, op: str, device: torch.device, dtype: torch.dtype) -> str | None:
     if name == "triton" and _interpreting():
         return None
@@ -141,7 +160,6 @@ def _why_not_on(name: str, op: str, device: torch.device, dtype: torch.dtype) ->
     return requirements.why_binary_unfit(native.module().cuda, card) if name == "cuda" else None
 
 
-@functools.cache
 def _fastest(op: str, device: torch.device, dtype: torch.dtype) -> str:
     reasons = []
     for name in OFFERED[op].get(device.type, ()):

@@ -37,7 +37,7 @@ def bilstm(
     """`output, h_n, c_n` for `vtgfast.nn.BiLSTM`; `weights` is in the order of `weight_shapes`."""
     x = checks.features("x", x, ("B", "T", input_size))
     # The weights stay uncast until a back end is chosen: cuDNN casts them as it joins them.
-    will_be_cast = checks.autocasting(x.device.type) and x.dtype != torch.float64
+    will_be_cast = checks.autocasting(x) and x.dtype != torch.float64
     shapes = weight_shapes(input_size, hidden_size, len(weights) // WEIGHTS_PER_LAYER)
     for (name, shape), weight in zip(shapes.items(), weights, strict=True):
         checks.tensor(name, weight, shape, x)

@@ -8,8 +8,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_exporting
 
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_CAST = (torch.float32, torch.float16, torch.bfloat16)  # by autocast
+_FLOATS = (*_CAST, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+# The built-in types come first, as the abstract ones are slow to ask.
+_WHOLE = (int, numbers.Integral, torch.SymInt)
+_REAL = (float, int, numbers.Real)
 
 # The kernels number frames, words, channels, codes and windows in 32 bits. Offsets have 64.
 _TOO_LONG = 2**30
@@ -25,8 +29,8 @@ def tensor(name: str, value: object, shape: Shape, like: Tensor | None = None) -
         raise TypeError(f"{name} must be a dense tensor, not a sparse or nested one")
     actual = value.shape
     fits = len(actual) == len(shape)
-    for size, expected in zip(actual, shape, strict=False):
-        fits = fits and (isinstance(expected, str) or size == expected)
+    for axis, expected in enumerate(shape):
+        fits = fits and (type(expected) is str or actual[axis] == expected)
     if not fits:
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(actual)}")
     # An export refuses any bound on a length that its caller left open.
@@ -39,16 +43,15 @@ def tensor(name: str, value: object, shape: Shape, like: Tensor | None = None) -
 
 def floats(name: str, value: object, shape: Shape, like: Tensor | None = None) -> Tensor:
     """A floating-point tensor, of the dtype of `like`. Autocast does not touch it."""
-    return _same_dtype(name, _floating(name, tensor(name, value, shape, like)), like)
+    return _floating(name, tensor(name, value, shape, like), like)
 
 
 def features(name: str, value: object, shape: Shape, like: Tensor | None = None) -> Tensor:
     """As `floats`, but cast to autocast's dtype first, where that is on."""
-    checked = _floating(name, tensor(name, value, shape, like))
-    device_type = checked.device.type
-    if checked.dtype != torch.float64 and autocasting(device_type):
-        checked = checked.to(torch.get_autocast_dtype(device_type))
-    return _same_dtype(name, checked, like)
+    checked = tensor(name, value, shape, like)
+    if autocasting(checked) and checked.dtype in _CAST:
+        checked = checked.to(torch.get_autocast_dtype(checked.device.type))
+    return _floating(name, checked, like)
 
 
 def optional_features(name: str, value: object, shape: Shape, like: Tensor) -> Tensor | None:
@@ -75,7 +78,7 @@ def lengths(name: str, value: object, like: Tensor) -> Tensor | None:
             raise TypeError(f"{name} must hold integers")
         _within(name, value, like.shape[1])
         value = torch.tensor(value, dtype=torch.int64)
-    on_cpu = isinstance(value, Tensor) and value.device.type == "cpu"
+    on_cpu = isinstance(value, Tensor) and value.is_cpu
     checked = tensor(name, value, (like.shape[0],), None if on_cpu else like)
     if checked.dtype not in _INTEGERS:
         raise TypeError(f"{name} must hold integers, not {checked.dtype}")
@@ -91,7 +94,7 @@ def within(name: str, values: Tensor, highest: int) -> None:
 
 
 def count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral | torch.SymInt):
+    if isinstance(value, bool) or not isinstance(value, _WHOLE):
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
     number = int(value)
     if not 0 <= number < 2**63:
@@ -133,7 +136,9 @@ def positive(name: str, value: object) -> float:
     return number
 
 
-def autocasting(device_type: str) -> bool:
+def autocasting(x: Tensor) -> bool:
+    """Whether autocast is on for the device of `x`."""
+    device_type = "cpu" if x.is_cpu else x.device.type  # which is slow to ask for
     return device_type != "meta" and torch.is_autocast_enabled(device_type)
 
 
@@ -144,18 +149,14 @@ def _within(name: str, values: Sequence[int], highest: int) -> None:
 
 
 def _real(name: str, value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if isinstance(value, bool) or not isinstance(value, _REAL):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     return float(value)
 
 
-def _floating(name: str, value: Tensor) -> Tensor:
-    if value.dtype not in _FLOATS:
-        raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, not {value.dtype}")
-    return value
-
-
-def _same_dtype(name: str, value: Tensor, like: Tensor | None) -> Tensor:
-    if like is not None and value.dtype != like.dtype:
-        raise TypeError(f"{name} is {value.dtype}, but the other inputs are {like.dtype}")
+def _floating(name: str, value: Tensor, like: Tensor | None) -> Tensor:
+    if (dtype := value.dtype) not in _FLOATS:
+        raise TypeError(f"{name} must be float32, float16, bfloat16 or float64, not {dtype}")
+    if like is not None and dtype != like.dtype:
+        raise TypeError(f"{name} is {dtype}, but the other inputs are {like.dtype}")
     return value

@@ -200,7 +200,4 @@ def _on_device(x: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 
 def _without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    device_type = "cpu" if x.is_cpu else x.device.type
-    if checks.autocasting(device_type):
-        return torch.autocast(device_type, enabled=False)
-    return _NOTHING
+    return torch.autocast(x.device.type, enabled=False) if checks.autocasting(x) else _NOTHING
