@@ -41,11 +41,20 @@ class BiLSTM(torch.nn.Module):
         With `source` [B, T], the input is `x.flatten(0, 1)[source]`, and x may have another batch and length.
         On a CPU, a frame that is named several times is multiplied by the first layer's weights once.
         """
-        weights = [getattr(self, name) for name in self._weight_names]
         output, h_n, c_n = bilstm(
-            x, lengths, weights, self.input_size, self.hidden_size, self.dropout, self.training, source
+            x,
+            lengths,
+            self._weights(),
+            self.input_size,
+            self.hidden_size,
+            self.dropout,
+            self.training,
+            source,
         )
         return output, (h_n, c_n)
+
+    def _weights(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self._weight_names]
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.hidden_size}, num_layers={self.num_layers}, dropout={self.dropout}"

@@ -24,11 +24,10 @@ class ConvPyramid(torch.nn.Module):
         )
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Pyramid:
-        levels = [
-            [(stage.conv.weight, stage.conv.bias, stage.norm.weight, stage.norm.bias) for stage in level]
-            for level in self.levels
-        ]
-        return conv_pyramid(x, levels, lengths=lengths)
+        return conv_pyramid(x, self._levels(), lengths=lengths)
+
+    def _levels(self) -> list[list[tuple[Tensor, ...]]]:
+        return [[stage.weights() for stage in level] for level in self.levels]
 
 
 class _Stage(torch.nn.Module):
@@ -36,3 +35,7 @@ class _Stage(torch.nn.Module):
         super().__init__()
         self.conv = torch.nn.Conv1d(width, width, 2, stride=2)
         self.norm = torch.nn.LayerNorm(width)
+
+    def weights(self) -> tuple[Any, ...]:
+        conv, norm = self.conv, self.norm
+        return conv.weight, conv.bias, norm.weight, norm.bias

@@ -20,15 +20,8 @@ class WordGate(torch.nn.Module):
     def forward(
         self, frames: Tensor, words: Tensor, frame_mask: Tensor | None = None, word_mask: Tensor | None = None
     ) -> Tensor:
-        return word_gate(
-            frames,
-            words,
-            self.frame.weight,
-            self.word.weight,
-            self.frame.bias,
-            self.score.weight.view(-1),
-            self.gate.weight,
-            self.gate.bias,
-            frame_mask=frame_mask,
-            word_mask=word_mask,
-        )
+        return word_gate(frames, words, *self._weights(), frame_mask=frame_mask, word_mask=word_mask)
+
+    def _weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+        frame, gate = self.frame, self.gate
+        return frame.weight, self.word.weight, frame.bias, self.score.weight.view(-1), gate.weight, gate.bias

@@ -44,13 +44,13 @@ def bilstm(
         if weight.dtype != x.dtype and not will_be_cast:
             raise TypeError(f"x is {x.dtype}, but {name} is {weight.dtype}")
     if source is not None:
-        source = _check_source(source, x)
+        source = check_source(source, x)
     checked = checks.lengths("lengths", lengths, x if source is None else source)
     rate = checks.fraction("dropout", dropout)
     return _bilstm(x, checked, weights, rate, training, backends.requested(), source)
 
 
-def _check_source(source: object, x: Tensor) -> Tensor:
+def check_source(source: object, x: Tensor) -> Tensor:
     checked, rows = checks.tensor("source", source, ("B", "T"), x), x.shape[0] * x.shape[1]
     if checked.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"source must hold int64 or int32, not {checked.dtype}")

@@ -22,6 +22,7 @@ from vtgfast.data.text.loading import load_tokens, store_encoder
 from vtgfast.data.text.words import Vocabulary, tokenize
 from vtgfast.metrics.protocols import PROTOCOLS
 from vtgfast.models import Model
+from vtgfast.nn import freeze
 from vtgfast.runs.domains import of_domain, require_known
 from vtgfast.runs.folder import Run
 from vtgfast.runs.inference import WINDOWS, Answer, answer
@@ -93,6 +94,19 @@ class LoadedRun:
 
     @functools.cached_property
     def model(self) -> Model:
+        return self._read_model()
+
+    @property
+    def inference_model(self) -> Model:
+        """The model that answers: a frozen one, or `model` once a caller has that and may change it."""
+        return self.model if "model" in vars(self) else self._frozen
+
+    @functools.cached_property
+    def _frozen(self) -> Model:
+        with devices.working_on(self.device):
+            return freeze(self._read_model())
+
+    def _read_model(self) -> Model:
         self._files.of_domain("")  # refuses a run with several models
         kind, weights = self.features, self._files.load(self.checkpoint)[0]
         with devices.working_on(self.device):
@@ -185,7 +199,7 @@ class LoadedRun:
     def infer(self, dataset: Dataset, count: int = WINDOWS) -> list[Answer]:
         """An `Answer` of up to `count` windows for each query of `dataset`, in their order."""
         with devices.working_on(self.device):
-            return answer(self.model, dataset, self.recipe, self.device, count)
+            return answer(self.inference_model, dataset, self.recipe, self.device, count)
 
     def answer(
         self,

@@ -114,7 +114,9 @@ class TrainedSearch:
         """Rows of (score, video, start, end)."""
         run = self._run
         with devices.working_on(run.device):
-            decoded = decode_crops(run.model, Loader(self._dataset, run.device), run.recipe, _WINDOWS_A_CROP)
+            decoded = decode_crops(
+                run.inference_model, Loader(self._dataset, run.device), run.recipe, _WINDOWS_A_CROP
+            )
         for found in decoded:
             if not (np.isfinite(found.windows).all() and np.isfinite(found.scores).all()):
                 raise InputError(f"{run.folder}: the model's scores are not finite")

@@ -1,0 +1,141 @@
+"""Modules for inference. Each takes its parent's path wherever its prepared weights cannot serve."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from vtgfast.nn.bilstm import BiLSTM
+from vtgfast.nn.codebook import Codebook
+from vtgfast.nn.conv_pyramid import ConvPyramid
+from vtgfast.nn.word_gate import WordGate
+from vtgfast.ops import checks
+from vtgfast.ops.bilstm import check_source
+from vtgfast.ops.cpu.prepared import PreparedWeights, can_run
+from vtgfast.reference.bilstm import WEIGHTS_PER_LAYER
+from vtgfast.reference.results import Assignment, Pyramid
+
+Module = TypeVar("Module", bound=torch.nn.Module)
+
+
+def freeze(module: Module) -> Module:
+    """A copy of `module` for inference, in which this package's modules project and pack their weights once.
+
+    Args:
+        module: A `WordGate`, `BiLSTM`, `Codebook` or `ConvPyramid`, or any model that holds some.
+
+    Returns:
+        The copy, in evaluation mode and with no parameter that needs a gradient. It is called like `module`.
+        Its weights are packed by its first call on a CPU, and changes through `.data` go unseen from then on.
+    """
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
+    with torch.inference_mode(False):
+        frozen = copy.deepcopy(module)
+    frozen.eval().requires_grad_(False)
+    for part in frozen.modules():
+        if kind := _FROZEN.get(type(part)):
+            part.__class__ = kind
+            vars(part)["_prepared"] = [PreparedWeights(op) for op in kind._ops(part)]
+    return frozen
+
+
+class FrozenWordGate(WordGate):
+    _prepared: list[PreparedWeights]
+
+    def _ops(self) -> list[str]:
+        return ["word_gate"]
+
+    def forward(
+        self, frames: Tensor, words: Tensor, frame_mask: Tensor | None = None, word_mask: Tensor | None = None
+    ) -> Tensor:
+        if can_run("word_gate", frames):
+            weights = self._weights()
+            width, word_width = weights[1].shape
+            frames = checks.features("frames", frames, ("B", "T", width))
+            words = checks.features("words", words, (frames.shape[0], "N", word_width), frames)
+            masks = checks.mask("frame_mask", frame_mask, frames), checks.mask("word_mask", word_mask, words)
+            if found := self._prepared[0].run((frames, words), weights, masks):
+                return found[0]
+        return super().forward(frames, words, frame_mask, word_mask)
+
+
+class FrozenBiLSTM(BiLSTM):
+    _prepared: list[PreparedWeights]
+
+    def _ops(self) -> list[str]:
+        return ["bilstm"] * self.num_layers
+
+    def forward(
+        self, x: Tensor, lengths: Tensor | Sequence[int] | None = None, *, source: Tensor | None = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        found = self._run(x, lengths, source) if can_run("bilstm", x) and not self.training else None
+        return found or super().forward(x, lengths, source=source)
+
+    def _run(
+        self, x: Tensor, lengths: object, source: Tensor | None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]] | None:
+        x = checks.features("x", x, ("B", "T", self.input_size))
+        source = None if source is None else check_source(source, x)
+        checked = checks.lengths("lengths", lengths, x if source is None else source)
+        weights, states = self._weights(), []
+        for layer, prepared in enumerate(self._prepared):
+            own = weights[layer * WEIGHTS_PER_LAYER : (layer + 1) * WEIGHTS_PER_LAYER]
+            if not (found := prepared.run((x, checked), own, (None if layer else source,))):
+                return None
+            x = found[0]
+            states.append(found[1:])
+        h_n, c_n = states[0] if len(states) == 1 else map(torch.cat, zip(*states, strict=True))
+        return x, (h_n, c_n)
+
+
+class FrozenCodebook(Codebook):
+    _prepared: list[PreparedWeights]
+
+    def _ops(self) -> list[str]:
+        return ["codebook_assign", "soft_assign"]
+
+    def forward(self, z: Tensor, mask: Tensor | None = None) -> Assignment:
+        found = self._run(0, z, mask) if can_run("codebook_assign", z) and not z.requires_grad else None
+        return Assignment(*found) if found else super().forward(z, mask)
+
+    def mix(self, z: Tensor, mask: Tensor | None = None, *, temperature: float = 1.0) -> Tensor:
+        temperature = checks.positive("temperature", temperature)
+        found = self._run(1, z, mask, temperature) if can_run("soft_assign", z) else None
+        return found[0] if found else super().mix(z, mask, temperature=temperature)
+
+    def _run(self, op: int, z: Tensor, mask: Tensor | None, *options: float) -> Sequence[Tensor] | None:
+        weights = self.codebook, *self._projection()
+        z = checks.features(
+            "z", z, ("B", "T", weights[0].shape[1] if weights[1] is None else len(weights[1]))
+        )
+        return self._prepared[op].run((z,), weights, (checks.mask("mask", mask, z),), *options)
+
+
+class FrozenConvPyramid(ConvPyramid):
+    _prepared: list[PreparedWeights]
+
+    def _ops(self) -> list[str]:
+        return ["conv_pyramid"]
+
+    def forward(self, x: Tensor, lengths: Tensor | None = None) -> Pyramid:
+        if can_run("conv_pyramid", x):
+            levels = self._levels()
+            weights = [weight for level in levels for stage in level for weight in stage]
+            x = checks.features("x", x, ("B", "T", weights[0].shape[0] if weights else "D"))
+            depths = tuple([len(level) for level in levels])
+            if found := self._prepared[0].run(
+                (x, checks.lengths("lengths", lengths, x)), weights, (), depths
+            ):
+                return Pyramid(found[0], found[1], tuple([x.shape[1] >> depth for depth in depths]))
+        return super().forward(x, lengths)
+
+
+_FROZEN: dict[type, Any] = {
+    WordGate: FrozenWordGate,
+    BiLSTM: FrozenBiLSTM,
+    Codebook: FrozenCodebook,
+    ConvPyramid: FrozenConvPyramid,
+}
