@@ -36,13 +36,14 @@ def bilstm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`output, h_n, c_n` for `vtgfast.nn.BiLSTM`; `weights` is in the order of `weight_shapes`."""
     x = checks.features("x", x, ("B", "T", input_size))
-    # The weights stay uncast until a back end is chosen: cuDNN casts them as it joins them.
-    will_be_cast = checks.autocasting(x) and x.dtype != torch.float64
     shapes = weight_shapes(input_size, hidden_size, len(weights) // WEIGHTS_PER_LAYER)
-    for (name, shape), weight in zip(shapes.items(), weights, strict=True):
-        checks.tensor(name, weight, shape, x)
-        if weight.dtype != x.dtype and not will_be_cast:
-            raise TypeError(f"x is {x.dtype}, but {name} is {weight.dtype}")
+    if not checks.all_pass(weights, shapes.values(), x):
+        # The weights stay uncast until a back end is chosen: cuDNN casts them as it joins them.
+        will_be_cast = checks.autocasting(x) and x.dtype != torch.float64
+        for (name, shape), weight in zip(shapes.items(), weights, strict=True):
+            checks.tensor(name, weight, shape, x)
+            if weight.dtype != x.dtype and not will_be_cast:
+                raise TypeError(f"x is {x.dtype}, but {name} is {weight.dtype}")
     if source is not None:
         source = _check_source(source, x)
     checked = checks.lengths("lengths", lengths, x if source is None else source)

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ _WHOLE = (int, numbers.Integral, torch.SymInt)
 _REAL = (float, int, numbers.Real)
 
 # The kernels number frames, words, channels, codes and windows in 32 bits. Offsets have 64.
-_TOO_LONG = 2**30
+TOO_LONG = 2**30
 
 Shape = tuple[int | str, ...]  # a letter stands for any size
 
@@ -34,7 +34,7 @@ def tensor(name: str, value: object, shape: Shape, like: Tensor | None = None) -
     if not fits:
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], not {list(actual)}")
     # An export refuses any bound on a length that its caller left open.
-    if not is_exporting() and value.numel() >= _TOO_LONG and max(actual) >= _TOO_LONG:
+    if not is_exporting() and value.numel() >= TOO_LONG and max(actual) >= TOO_LONG:
         raise ValueError(f"{name} has shape {list(actual)}, but every axis must be shorter than 2^30")
     if like is not None and value.device != like.device:
         raise ValueError(f"{name} is on {value.device}, but the other inputs are on {like.device}")
@@ -56,6 +56,25 @@ def features(name: str, value: object, shape: Shape, like: Tensor | None = None)
 
 def optional_features(name: str, value: object, shape: Shape, like: Tensor) -> Tensor | None:
     return None if value is None else features(name, value, shape, like)
+
+
+def all_pass(values: Iterable[object], shapes: Iterable[tuple[int, ...]], like: Tensor) -> bool:
+    """True only if `features` would hand back each value as it is. For many weights, this is far quicker."""
+    if torch.compiler.is_compiling() or autocasting(like):
+        return False
+    dtype, device = like.dtype, like.device
+    for value, shape in zip(values, shapes, strict=True):
+        if not (
+            isinstance(value, Tensor)
+            and value.layout is torch.strided
+            and not value.is_nested
+            and value.shape == shape
+            and value.dtype is dtype
+            and value.device == device
+            and value.numel() < TOO_LONG
+        ):
+            return False
+    return True
 
 
 def mask(name: str, value: object, like: Tensor) -> Tensor | None:
@@ -103,7 +122,7 @@ def count(name: str, value: object) -> int:
 
 
 def axis_length(name: str, value: object) -> int:
-    if (number := count(name, value)) >= _TOO_LONG:
+    if (number := count(name, value)) >= TOO_LONG:
         raise ValueError(f"{name} must be less than 2^30, not {number}")
     return number
 

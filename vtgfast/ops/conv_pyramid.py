@@ -45,10 +45,13 @@ def _check_level(name: str, stages: Any, x: Tensor) -> list[Tensor]:
         raise ValueError(f"{name} has {len(stages)} stages; the most is {_MOST_STAGES}")
     width = x.shape[2]
     shapes = ((width, width, 2), (width,), (width,), (width,))
-    parameters = []
+    parameters: list[Any] = []
     for i, stage in enumerate(stages):
         if not isinstance(stage, _LISTS) or len(stage) != len(_STAGE):
             raise ValueError(f"{name}[{i}] must be ({', '.join(_STAGE)})")
+        if checks.all_pass(stage, shapes, x):
+            parameters += stage
+            continue
         for part, value, shape in zip(_STAGE, stage, shapes, strict=True):
             parameters.append(checks.features(f"{name}[{i}] {part}", value, shape, x))
     return parameters
