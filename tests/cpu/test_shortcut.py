@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import vtgfast
+from vtgfast.ops import ranges, span_argmax
 from vtgfast.ops import soft_assign as module
 
 
@@ -29,6 +30,26 @@ def test_an_eager_call_takes_the_shortcut():
         both_passes()
         with torch.inference_mode():
             vtgfast.soft_assign(torch.ones(1, 2, 3), torch.eye(3))
+
+
+def takes_the_checked_way(*scores, **options):
+    with mock.patch.object(span_argmax, "check_spans", wraps=span_argmax.check_spans) as checked:
+        assert vtgfast.span_argmax(*scores, **options).score.item() == 5
+    return checked.called
+
+
+def test_only_an_ordinary_span_search_goes_straight_to_its_kernel():
+    scores = torch.tensor([[1.0, 2, 3]])
+    assert not takes_the_checked_way(scores, scores)
+    assert not takes_the_checked_way(scores, scores, mask=scores > 0, max_length=1)
+    assert takes_the_checked_way(scores, scores, mask=scores)
+    assert takes_the_checked_way(scores.half(), scores.half())
+    assert takes_the_checked_way(scores, scores.repeat_interleave(2, 1)[:, ::2])
+    assert takes_the_checked_way(scores, scores.as_subclass(type("Marked", (torch.Tensor,), {})))
+    watchers = vtgfast.use_backend("reference"), ranges.use_ranges(), torch.autograd.profiler.profile()
+    for watcher in (*watchers, torch.device("cpu")):
+        with watcher:
+            assert takes_the_checked_way(scores, scores)
 
 
 @pytest.mark.parametrize(

@@ -34,12 +34,12 @@ WRONG_OPTIONS = {
     "temperature": (0, -1.0, math.inf, math.nan, "1", None),
 }
 
-pytestmark = pytest.mark.usefixtures("no_kernels")
+pytestmark = pytest.mark.usefixtures("backend")
 
 
-@pytest.fixture
-def no_kernels():
-    with vtgfast.use_backend("reference"):
+@pytest.fixture(params=["reference", "auto"])  # with a kernel in reach, some calls take a shorter way
+def backend(request):
+    with vtgfast.use_backend(request.param):
         yield
 
 

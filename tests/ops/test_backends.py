@@ -110,6 +110,11 @@ def test_the_variable_forces_a_back_end_and_use_backend_overrules_it(monkeypatch
             assert backend_of_a_call() == "cpu"
 
 
+def test_the_variable_is_read_from_an_environment_that_was_replaced(monkeypatch):
+    monkeypatch.setattr(os, "environ", {**os.environ, "VTGFAST_BACKEND": "reference"})
+    assert backend_of_a_call() == "reference"
+
+
 def test_a_compiled_function_follows_use_backend():
     graphs, scores = [], torch.tensor([[1.0, 2, 3]])
 

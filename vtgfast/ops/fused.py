@@ -78,19 +78,18 @@ class FusedOp:
         # The kernels have no forward-mode derivative, and would silently drop a tangent.
         if self._gradient and forward_ad._current_level >= 0:
             backend = "reference"
-        if backend == "cpu" and not ranges.on and shortcut.ready_for_inference(inputs, self._gradient):
-            kernels = _kernels(backend, self.name)
-            outputs, saved = kernels.allocate(inputs, False, *options)
-            kernels.forward(inputs, outputs, saved, *options)
-            return outputs
+        if backend == "cpu" and not ranges.on and shortcut.ready_for_inference(inputs, False):
+            if self._gradient and _recorded(inputs):
+                return _Differentiated.apply(self, backend, self._launch, options, *inputs)
+            return self._launch(backend, inputs, False, options)[0]
         if backend not in _PACKAGES or any(x is not None and x.numel() == 0 for x in inputs):
             with _without_autocast(first):
                 return ranges.around(self.name, lambda *xs: self._reference(*xs, *options), inputs)
 
         inputs = _contiguous(inputs)
-        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+        if _recorded(inputs):
             if self._gradient:
-                return _Differentiated.apply(self, backend, options, *inputs)
+                return _Differentiated.apply(self, backend, self._forward, options, *inputs)
             inputs = [x if x is None else x.detach() for x in inputs]
         return self._forward(backend, inputs, False, options)[0]
 
@@ -111,11 +110,13 @@ class FusedOp:
         return _kernels(backend, self.name).allocate(inputs, training, *options)
 
     def _run_forward(self, backend: str, inputs: Any, training: bool, *options: Any) -> Any:
-        kernels = _kernels(backend, self.name)
         with ranges.named(f"{self.name}.forward"), _on_device(inputs[0]), _without_autocast(inputs[0]):
-            inputs = _contiguous(inputs)
-            outputs, saved = kernels.allocate(inputs, training, *options)
-            kernels.forward(inputs, outputs, saved, *options)
+            return self._launch(backend, _contiguous(inputs), training, options)
+
+    def _launch(self, backend: str, inputs: Tensors, training: bool, options: tuple[Any, ...]) -> Any:
+        kernels = _kernels(backend, self.name)
+        outputs, saved = kernels.allocate(inputs, training, *options)
+        kernels.forward(inputs, outputs, saved, *options)
         return outputs, saved
 
     def _run_backward(
@@ -147,8 +148,10 @@ def public_op(schema: str) -> Callable[[Callable[..., Any]], Any]:
 
 class _Differentiated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op: FusedOp, backend: str, options: tuple[Any, ...], *inputs: Any) -> Any:
-        outputs, saved = op._forward(backend, inputs, True, options)
+    def forward(
+        ctx: Any, op: FusedOp, backend: str, run: Callable[..., Any], options: tuple[Any, ...], *inputs: Any
+    ) -> Any:
+        outputs, saved = run(backend, inputs, True, options)
         ctx.call = op, backend, options
         ctx.save_for_backward(*inputs, *saved)
         ctx.set_materialize_grads(False)
@@ -163,12 +166,12 @@ class _Differentiated(torch.autograd.Function):
                 f"{op.name}: the {backend} back end has no second-order gradient; "
                 'run the forward pass under vtgfast.use_backend("reference")'
             )
-        needs, tensors = ctx.needs_input_grad[3:], ctx.saved_tensors
+        needs, tensors = ctx.needs_input_grad[4:], ctx.saved_tensors
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
         inputs, saved = tensors[: len(needs)], tensors[len(needs) :]
         found = iter(op._backward(backend, inputs, saved, grads, needs, options))
-        return None, None, None, *(next(found) if needed else None for needed in needs)
+        return None, None, None, None, *[next(found) if needed else None for needed in needs]
 
 
 def _opaque(schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -188,6 +191,10 @@ def _allocate_gradients(
 def _kernels(backend: str, op: str) -> Kernels:
     module: Any = importlib.import_module(f"{_PACKAGES[backend]}.{op}")
     return module
+
+
+def _recorded(tensors: Tensors) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
 
 
 def _contiguous(tensors: Tensors) -> list[Any]:

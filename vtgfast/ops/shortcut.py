@@ -4,7 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
+from torch._C import DispatchKey, DispatchKeySet, _dispatch_keys, _dispatch_tls_local_include_set
+from torch.compiler import is_compiling
+from torch.overrides import has_torch_function
 
 # The keys of an ordinary CPU tensor in an ordinary thread. A tracer, a dispatch mode, a functorch transform,
 # a fake tensor or a lazily negated view each adds another.
@@ -21,9 +23,9 @@ _UNUSUAL = ~(
 def unobserved(arguments: Iterable[object]) -> bool:
     """True if no compiler, tracer, mode, tensor subclass or profiler expects to see an op on `arguments`."""
     return not (
-        torch.compiler.is_compiling()
-        or torch.overrides.has_torch_function(arguments)
-        or torch._C._dispatch_tls_local_include_set().raw_repr() & _UNUSUAL
+        is_compiling()
+        or has_torch_function(arguments)
+        or _dispatch_tls_local_include_set().raw_repr() & _UNUSUAL
         or torch.autograd._profiler_enabled()
     )
 
@@ -33,7 +35,7 @@ def plain_cpu(tensors: Iterable[Tensor | None]) -> bool:
     keys = 0
     for x in tensors:
         if x is not None:
-            keys |= torch._C._dispatch_keys(x).raw_repr()
+            keys |= _dispatch_keys(x).raw_repr()
     return not keys & _UNUSUAL
 
 
@@ -43,6 +45,11 @@ def ready_for_inference(tensors: Sequence[Tensor | None], differentiable: bool) 
         return False
     recording = differentiable and torch.is_grad_enabled()
     for x in tensors:
-        if x is not None and (not x.is_contiguous() or not x.numel() or (recording and x.requires_grad)):
+        if x is not None and (
+            (recording and x.requires_grad)
+            or _dispatch_keys(x).raw_repr() & _UNUSUAL
+            or not x.is_contiguous()
+            or not x.numel()
+        ):
             return False
-    return plain_cpu(tensors)
+    return True

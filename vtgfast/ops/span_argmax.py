@@ -1,9 +1,11 @@
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vtgfast import reference
-from vtgfast.ops import backends, checks
+from vtgfast.ops import backends, checks, ranges, shortcut
+from vtgfast.ops.cpu.span_argmax import search
 from vtgfast.ops.fused import FusedOp, public_op
 from vtgfast.reference.results import Spans
 
@@ -23,7 +25,31 @@ def span_argmax(
 
     Shapes: start, end and mask [B, T]; each result [B].
     """
+    if _is_ordinary(start, end, mask, max_length, strict):
+        return Spans(*search(start, end, mask, max_length, strict))
     return Spans(*_span_argmax(*check_spans(start, end, mask, max_length, strict), backends.requested()))
+
+
+def _is_ordinary(start: Any, end: Any, mask: Any, max_length: Any, strict: Any) -> bool:
+    """True if a call would pass the checks unchanged and reach the CPU's kernel with nothing watching.
+
+    On a short video, finding that out the general way takes ten times as long as the kernel does.
+    """
+    return (
+        not torch.compiler.is_compiling()
+        and type(start) is type(end) is Tensor
+        and (mask is None or type(mask) is Tensor)
+        and shortcut.ready_for_inference((start, end, mask), False)
+        and start.dtype is end.dtype is torch.float32
+        and len(shape := start.shape) == 2
+        and end.shape == shape
+        and max(shape) < checks.TOO_LONG
+        and (mask is None or (mask.dtype is torch.bool and mask.shape == shape))
+        and (max_length is None or (type(max_length) is int and 0 <= max_length < checks.TOO_LONG))
+        and type(strict) is bool
+        and not ranges.on
+        and backends.choose("span_argmax", start.device, torch.float32, backends.request.name) == "cpu"
+    )
 
 
 def check_spans(

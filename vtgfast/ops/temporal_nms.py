@@ -30,8 +30,10 @@ def temporal_nms(
     if method not in ("hard", "linear"):
         raise ValueError(f"method must be 'hard' or 'linear', not {method!r}")
     # Mixed precision often gives half scores beside float32 times.
-    dtype = torch.promote_types(windows.dtype, scores.dtype)
-    inputs = windows.to(dtype), scores.to(dtype), checks.mask("mask", mask, windows)
+    if windows.dtype != scores.dtype:
+        dtype = torch.promote_types(windows.dtype, scores.dtype)
+        windows, scores = windows.to(dtype), scores.to(dtype)
+    inputs = windows, scores, checks.mask("mask", mask, windows)
     return Ranking(*_temporal_nms(*inputs, checks.fraction("iou", iou), method, backends.requested()))
 
 

@@ -2,9 +2,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from vtgfast.ops import native
-from vtgfast.ops.cpu.dlpack import capsules
+from vtgfast.ops.cpu.dlpack import call
 from vtgfast.ops.fused import Tensors
 
 
@@ -22,7 +23,19 @@ def allocate(
 def forward(
     inputs: Tensors, outputs: list[Tensor], saved: list[Tensor], max_length: int | None, strict: bool
 ) -> None:
-    # Not through `dlpack.call`: this op is so short that the detour shows.
+    call("span_argmax", (inputs, outputs), max_length, strict)
+
+
+def search(
+    start: Tensor, end: Tensor, mask: Tensor | None, max_length: int | None, strict: bool
+) -> list[Tensor]:
+    """`allocate` and `forward` for float32, without the detours that show in so short an op."""
+    outputs = first, last, score = empty_spans(start, start.shape[0])
     native.module().cpu.span_argmax(
-        capsules(inputs), capsules(outputs), max_length, strict, torch.get_num_threads()
+        (to_dlpack(start), to_dlpack(end), None if mask is None else to_dlpack(mask)),
+        (to_dlpack(first), to_dlpack(last), to_dlpack(score)),
+        max_length,
+        strict,
+        torch.get_num_threads(),
     )
+    return outputs

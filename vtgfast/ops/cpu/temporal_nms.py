@@ -8,8 +8,8 @@ from vtgfast.ops.fused import Tensors
 
 
 def allocate(inputs: Any, training: bool, iou: float, method: str) -> tuple[list[Tensor], list[Tensor]]:
-    scores = inputs[1]
-    return [scores.new_empty(scores.shape, dtype=dtype) for dtype in (torch.int64, torch.float32)], []
+    order = inputs[1].new_empty(*inputs[1].shape, dtype=torch.int64)
+    return [order, torch.empty_like(order, dtype=torch.float32)], []
 
 
 def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor], iou: float, method: str) -> None:
