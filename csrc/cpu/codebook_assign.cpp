@@ -27,25 +27,20 @@ void search(ConstElementRows frames, int64_t count, const PackedCodes& codes, Le
   std::fill_n(leaders, count, Leaders{broadcast(-kInfinity), Ints{}});
   const Panels& panels = codes.panels();
   const LeftRows left(plain(frames), count, panels.depth);
-  Tile tile;
-  for (int64_t panel = 0; panel < panels.count(); ++panel) {
-    const int32_t first = static_cast<int32_t>(panel * kPanelWidth);
+  for_each_tile(left, count, panels, [&](const Tile& tile, int64_t row, int height, int64_t column) {
+    const int32_t first = static_cast<int32_t>(column);
     const float* half_norms = codes.half_norms() + first;
-    for (int64_t row = 0; row < count; row += kTileRows) {
-      const int height = static_cast<int>(std::min<int64_t>(kTileRows, count - row));
-      left.multiply(row, height, panels[panel], tile);
-      for (int r = 0; r < height; ++r) {
-        Leaders own = leaders[row + r];
+    for (int r = 0; r < height; ++r) {
+      Leaders own = leaders[row + r];
 #pragma GCC unroll 4
-        for (int v = 0; v < kTileVectors; ++v) {
-          const Vec nearness = tile.sums[r][v] - load(half_norms + v * kLanes);
-          own.first_code = nearness > own.nearness ? Ints{} + (first + v * kLanes) : own.first_code;
-          own.nearness = larger(nearness, own.nearness);
-        }
-        leaders[row + r] = own;
+      for (int v = 0; v < kTileVectors; ++v) {
+        const Vec nearness = tile.sums[r][v] - load(half_norms + v * kLanes);
+        own.first_code = nearness > own.nearness ? Ints{} + (first + v * kLanes) : own.first_code;
+        own.nearness = larger(nearness, own.nearness);
       }
+      leaders[row + r] = own;
     }
-  }
+  });
 }
 
 // Copies `code`, and returns its squared distance to `frame`.

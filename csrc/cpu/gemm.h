@@ -11,21 +11,41 @@
 
 namespace vtgfast::cpu::VTGFAST_TARGET {
 
-// Calls `epilogue(row, column, sums, lanes)` once on each vector of a b. Each panel is read once, so this
-// suits a few rows that stay in cache. Going `backwards` every other time finds the last panels still there.
+// Calls `visit(tile, row, height, column)` on each tile of a b. Each panel is read once, and the memory after
+// it fetched meanwhile, so this suits a few rows that stay in cache. Going `backwards` every other time finds
+// the last panels still there.
+template <typename Visit>
+VTGFAST_INLINE void for_each_tile(const LeftRows& a, int64_t rows, const Panels& b, const Visit& visit,
+                                  bool backwards = false) {
+  const int64_t panels = b.count(), tiles = divide_up(rows, kTileRows);
+  if (tiles == 0) return;
+  // A low tile waits for its panel, so the heights are even. AMX's come in halves.
+  const int64_t tallest = kTileRows == 6 ? divide_up(rows, tiles) : kTileRows;
+  const int64_t tall_tiles = kTileRows == 6 ? rows - tiles * (tallest - 1) : tiles;
+  const int64_t step = tiles * kLineFloats < kPanelWidth ? 0 : divide_up(kPanelWidth, tiles);
+  const int64_t panel_bytes = Panels::floats(b.depth, kPanelWidth) * sizeof(float);
+  Tile tile;
+  for (int64_t turn = 0; turn < panels; ++turn) {
+    const int64_t panel = backwards ? panels - 1 - turn : turn;
+    Lookahead ahead{reinterpret_cast<uintptr_t>(b[panel]) + (backwards ? -panel_bytes : panel_bytes), step};
+    for (int64_t number = 0, row = 0; number < tiles;
+         ++number, ahead.address += step * b.depth * sizeof(float)) {
+      const int height = static_cast<int>(std::min(tallest - (number >= tall_tiles), rows - row));
+      a.multiply(row, height, b[panel], tile, ahead);
+      visit(tile, row, height, panel * kPanelWidth);
+      row += height;
+    }
+  }
+}
+
+// The same, with `epilogue(row, column, sums, lanes)` called once on each vector.
 template <typename Epilogue>
 VTGFAST_INLINE void multiply(const LeftRows& a, int64_t rows, const Panels& b, const Epilogue& epilogue,
                              bool backwards = false) {
-  const int64_t panels = b.count();
-  Tile tile;
-  for (int64_t step = 0; step < panels; ++step) {
-    const int64_t panel = backwards ? panels - 1 - step : step;
-    for (int64_t row = 0; row < rows; row += kTileRows) {
-      const int height = static_cast<int>(std::min<int64_t>(kTileRows, rows - row));
-      a.multiply(row, height, b[panel], tile);
-      finish_tile(tile, row, height, panel * kPanelWidth, b.columns, epilogue);
-    }
-  }
+  const auto finish =
+      [&](const Tile& tile, int64_t row, int height, int64_t column)
+          __attribute__((always_inline)) { finish_tile(tile, row, height, column, b.columns, epilogue); };
+  for_each_tile(a, rows, b, finish, backwards);
 }
 
 // Rows cut into tasks that stay in cache while a packed matrix goes by, the same number for every thread.

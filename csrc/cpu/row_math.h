@@ -76,9 +76,4 @@ void combine_rows(ConstRows rows, const int32_t* picks, const float* factors, in
   });
 }
 
-template <typename Float>
-VTGFAST_INLINE void prefetch_row(const Float* row, int64_t count) {
-  for (int64_t at = 0; at < count; at += 64 / sizeof(Float)) __builtin_prefetch(row + at);
-}
-
 }  // namespace vtgfast::cpu::VTGFAST_TARGET

@@ -234,14 +234,16 @@ void recall_nearness(const SoftAssign& op, ConstElementRows frames, int64_t rows
 }
 
 // Turns a frame's nearness into its weights, and the gradient of those into the nearness's.
-void through_softmax(float* weights, float* slopes, int64_t count, float sharpness) {
+// The results may take the places of the first two.
+void through_softmax(float* weights, const float* slopes, int64_t count, float sharpness,
+                     Element* out_weights, Element* out_slopes) {
   const float best = largest_of(largest_by_lane(weights, count, broadcast(-kInfinity)));
   const float share = 1 / exponentiate(weights, count, best, sharpness);
   const float mean = dot(weights, slopes, count) * share;
   for (int64_t at = 0; at < count; at += kLanes) {
     const Vec weight = load(weights + at) * share;
-    store(weights + at, weight);
-    store(slopes + at, weight * (load(slopes + at) - mean) * sharpness);
+    store(out_weights + at, weight);
+    store(out_slopes + at, weight * (load(slopes + at) - mean) * sharpness);
   }
 }
 
@@ -252,15 +254,14 @@ void differentiate_unlisted(const SoftAssign& op, const Softmax& softmax, const 
                             const Element* upstream, Element* grad_z, float* grad_codes, int threads) {
   constexpr int64_t kMostTileFloats = int64_t{1} << 22;
   const int64_t width = op.width, code_count = op.code_count, count = frames.size();
-  // An odd number of cache lines, or a tile's rows would compete for the same places in the cache.
-  const int64_t stride = round_up(code_count, 2 * kLineFloats) + kLineFloats;
-  const int64_t most =
-      std::clamp<int64_t>(kMostTileFloats / stride, Chunks::kUnit, std::max(threads, 2) * Chunks::kMostRows);
+  const int64_t stride = odd_stride<Element>(code_count);
+  const int64_t wanted = std::max(threads, 2) * Chunks::kMostRows * (kIsFloat32 ? 1 : 2);
+  const int64_t most = std::clamp<int64_t>(kMostTileFloats / stride, Chunks::kUnit, wanted);
   const PackedCodes packed(op, op.codes, threads);
   const Panels whole_vectors = packed.panels().slice({0, round_up(code_count, kLanes)});
   const PackedMatrix mixer = pack_for_mixing(op, op.codes, threads);
   const Scratch first(most * stride), second(most * stride);
-  const Rows weights{first.data(), stride}, slopes{second.data(), stride};
+  const ElementRows weights{first.as<Element>(), stride}, slopes{second.as<Element>(), stride};
   std::vector<float> slope_sums(code_count);
 
   for (int64_t begin = 0; begin < count; begin += most) {
@@ -269,10 +270,16 @@ void differentiate_unlisted(const SoftAssign& op, const Softmax& softmax, const 
     const Chunks chunks(rows, 3 * code_count * width, threads);
     parallel_for(chunks.threads, chunks.count, [&](int64_t task) {
       const Range own = chunks[task];
-      recall_nearness(op, z.from(own.begin), own.size(), packed, weights.from(own.begin));
-      multiply_into(grad.from(own.begin), own.size(), whole_vectors, write_into(slopes.from(own.begin)));
-      for (int64_t row = own.begin; row < own.end; ++row) {
-        through_softmax(weights[row], slopes[row], code_count, softmax.sharpness);
+      // Floats are worked on where their results go.
+      const Scratch wide(kIsFloat32 ? 0 : 2 * own.size() * stride);
+      const Rows nearness =
+          kIsFloat32 ? Rows{first.data(), stride}.from(own.begin) : Rows{wide.data(), stride};
+      const Rows grads = kIsFloat32 ? Rows{second.data(), stride}.from(own.begin) : nearness.from(own.size());
+      recall_nearness(op, z.from(own.begin), own.size(), packed, nearness);
+      multiply_into(grad.from(own.begin), own.size(), whole_vectors, write_into(grads));
+      for (int64_t row = 0; row < own.size(); ++row) {
+        through_softmax(nearness[row], grads[row], code_count, softmax.sharpness, weights[own.begin + row],
+                        slopes[own.begin + row]);
       }
       if (!grad_z) return;
       const Scratch sums(own.size() * width);
@@ -329,8 +336,10 @@ void soft_assign_forward(const SoftAssign& op, Element* output, int threads) {
         unlisted[count] = row;
         count += mixtures[row].take(softmax, tile[row], block);
       }
-      multiply_into({tile.data, tile.stride, unlisted}, count, weights->mixer.block_at(first),
-                    add_into({sums.data(), width, unlisted}));
+      const Rows out{sums.data(), width, unlisted};
+      multiply({plain({tile.data, tile.stride, unlisted}), count, block.size()}, count,
+               weights->mixer.block_at(first),
+               [out](int64_t row, int64_t d, Vec mixed, int lanes) { add_to(out[row] + d, mixed, lanes); });
     }
 
     for (int64_t row = 0; row < own.size(); ++row) {

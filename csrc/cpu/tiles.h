@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "cpu/prefetch.h"
 #include "cpu/rows.h"
 #include "cpu/scratch.h"
 
@@ -70,6 +71,12 @@ struct Tile {
   Vec sums[kTileRows][kTileVectors];
 };
 
+// Memory to fetch during a tile: `step` floats for each step along the depth.
+struct Lookahead {
+  uintptr_t address = 0;
+  int64_t step = 0;
+};
+
 // A few rows of a left operand, ready to meet panels of this depth: in place as float32, packed as bfloat16.
 class LeftRows {
  public:
@@ -81,7 +88,7 @@ class LeftRows {
 #endif
 
   // `height` rows from `row` on, at most kTileRows, times one panel.
-  void multiply(int64_t row, int height, const float* panel, Tile& tile) const;
+  void multiply(int64_t row, int height, const float* panel, Tile& tile, Lookahead ahead = {}) const;
 
  private:
 #ifdef VTGFAST_BFLOAT16

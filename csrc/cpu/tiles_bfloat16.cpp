@@ -48,11 +48,6 @@ VTGFAST_INLINE Vec pairs_across(RowsOf<Float> rows, int64_t k, int64_t depth, in
 }
 
 template <typename Float>
-VTGFAST_INLINE void prefetch(const Float* row, int64_t count) {
-  for (int64_t at = 0; at < count; at += 64 / sizeof(Float)) __builtin_prefetch(row + at, 0, 2);
-}
-
-template <typename Float>
 void pack_plain(const RowsOf<Float> source, const Panels panels) {
   constexpr int64_t kRun = 8;  // so that each panel is written in runs of several cache lines
   const int64_t pairs = packed_depth(panels.depth);
@@ -102,9 +97,6 @@ void pack_left(const RowsOf<Float> source, bool is_transposed, int64_t rows, int
     for (int64_t k = 0; k < pairs; k += kLanes) store(to + k, pairs_along(from, 2 * k, depth));
   }
   for (int64_t k = 0; is_transposed && k < pairs; k += kLanes) {
-    // Rows this far apart defeat the hardware's prefetcher.
-    for (int64_t later = 2 * (k + kLanes); later < std::min(2 * (k + 2 * kLanes), depth); ++later)
-      prefetch(source[later], rows);
     for (int64_t row = 0; row < rows; row += kLanes) {
       Vec square[kLanes];
 #pragma GCC unroll 16
@@ -156,20 +148,16 @@ VTGFAST_INLINE void sum_tile(ConstRows a, int height, const float* panel, int64_
 
 template <typename Float>
 void multiply_strip(const LeftRows& a, int64_t rows, const Panels b, const RowsOf<Float> out, bool accumulate,
-                    const float* bias, SourceRows next, int64_t next_rows) {
+                    const float* bias, UpcomingRows next) {
   Tile tile;
-  const int64_t fetched = divide_up(next_rows, b.count());
   for (int64_t row = 0; row < rows; row += kTileRows) {
     const int height = static_cast<int>(std::min<int64_t>(kTileRows, rows - row));
     Float* targets[kTileRows];
     for (int r = 0; r < height; ++r) targets[r] = out[row + r];
     for (int64_t panel = 0; panel < b.count(); ++panel) {
       const int64_t column = panel * kPanelWidth;
-      for (int r = 0; r < height; ++r) prefetch(targets[r] + column, kPanelWidth);
-      next.visit([&](auto later) {
-        for (int64_t r = panel * fetched; row == 0 && r < std::min((panel + 1) * fetched, next_rows); ++r)
-          prefetch(later[r], b.depth);
-      });
+      for (int r = 0; r < height; ++r) prefetch_row(targets[r] + column, kPanelWidth);
+      next.take_turn();
       a.multiply(row, height, b[panel], tile);
       const auto write = [&](const auto& base) {
         finish_tile(tile, 0, height, column, b.columns, [&](int64_t r, int64_t at, Vec sums, int lanes) {
@@ -209,7 +197,7 @@ LeftRows::~LeftRows() {
 #endif
 }
 
-void LeftRows::multiply(int64_t row, int height, const float* panel, Tile& tile) const {
+void LeftRows::multiply(int64_t row, int height, const float* panel, Tile& tile, Lookahead) const {
   sum_tile({rows_.data + row * rows_.stride, rows_.stride}, height, panel, packed_depth(depth_), tile);
 }
 
@@ -217,12 +205,15 @@ void multiply_block(Operand a, int64_t rows, const Panels& b, const Destination&
   const int64_t strip = a.is_transposed ? kTransposedStrip : kPlainStrip;
   for (int64_t first = 0; first < rows; first += strip) {
     const int64_t last = std::min(first + strip, rows);
-    const int64_t next_rows = a.is_transposed ? 0 : std::min(strip, rows - last);
-    const LeftRows left(a.from(first, 0), last - first, b.depth);
-    out.rows.from(first).visit([&](auto target) {
-      multiply_strip(left, last - first, b, target, out.accumulate, out.bias,
-                     a.rows.from(next_rows ? last : 0), next_rows);
+    const int64_t count = std::min(strip, rows - last), turns = divide_up(strip, kTileRows) * b.count();
+    UpcomingRows next;
+    a.from(count ? last : 0, 0).rows.visit([&](auto later) {
+      next = a.is_transposed ? UpcomingRows(later, b.depth, count, turns)
+                             : UpcomingRows(later, count, b.depth, turns);
     });
+    const LeftRows left(a.from(first, 0), last - first, b.depth);
+    out.rows.from(first).visit(
+        [&](auto target) { multiply_strip(left, last - first, b, target, out.accumulate, out.bias, next); });
   }
 }
 

@@ -25,7 +25,7 @@ struct InterleavedRows {
   std::nullptr_t row_to_fetch(int64_t) const { return nullptr; }  // packing has just brought them in
 };
 
-// `upcoming`, unless it is nullptr, is a row of `depth` floats to fetch from memory meanwhile.
+// `upcoming` is fetched from memory meanwhile: a row of `depth` floats, a Lookahead, or nothing.
 template <int kRows, typename Left, typename Upcoming = std::nullptr_t>
 VTGFAST_INLINE void sum_tile(const Left& a, const float* panel, int64_t depth, Tile& tile,
                              Upcoming upcoming = nullptr) {
@@ -51,7 +51,13 @@ VTGFAST_INLINE void sum_tile(const Left& a, const float* panel, int64_t depth, T
   for (; k + kUnroll <= depth; k += kUnroll) {
     if constexpr (std::is_pointer_v<Upcoming>) __builtin_prefetch(upcoming + k, 0, 2);
 #pragma GCC unroll 4
-    for (int u = 0; u < kUnroll; ++u) step(k + u, u % kSplits);
+    for (int u = 0; u < kUnroll; ++u) {
+      if constexpr (std::is_same_v<Upcoming, Lookahead>) {
+        __builtin_prefetch(reinterpret_cast<const void*>(upcoming.address), 0, 2);
+        upcoming.address += upcoming.step * sizeof(float);
+      }
+      step(k + u, u % kSplits);
+    }
   }
 #pragma GCC unroll 1
   for (; k < depth; ++k) step(k, 0);
@@ -68,20 +74,19 @@ VTGFAST_INLINE void sum_tile(const Left& a, const float* panel, int64_t depth, T
   }
 }
 
-template <int kRows, typename Left>
-__attribute__((noinline)) void microkernel(const Left a, const float* panel, int64_t depth, Tile& tile) {
-  sum_tile<kRows>(a, panel, depth, tile);
+template <int kRows, typename Left, typename Upcoming>
+__attribute__((noinline)) void microkernel(const Left a, const float* panel, int64_t depth, Tile& tile,
+                                           Upcoming upcoming) {
+  sum_tile<kRows>(a, panel, depth, tile, upcoming);
 }
 
-template <typename Left>
-VTGFAST_INLINE void run_microkernel(const Left& a, int rows, const float* panel, int64_t depth, Tile& tile) {
-  static_assert(kTileRows == 6);
-  if (rows == 6) return microkernel<6>(a, panel, depth, tile);
-  if (rows == 5) return microkernel<5>(a, panel, depth, tile);
-  if (rows == 4) return microkernel<4>(a, panel, depth, tile);
-  if (rows == 3) return microkernel<3>(a, panel, depth, tile);
-  if (rows == 2) return microkernel<2>(a, panel, depth, tile);
-  return microkernel<1>(a, panel, depth, tile);
+template <int kRows = kTileRows, typename Left, typename Upcoming = std::nullptr_t>
+VTGFAST_INLINE void run_microkernel(const Left& a, int rows, const float* panel, int64_t depth, Tile& tile,
+                                    Upcoming upcoming = nullptr) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return run_microkernel<kRows - 1>(a, rows, panel, depth, tile, upcoming);
+  }
+  microkernel<kRows>(a, panel, depth, tile, upcoming);
 }
 
 // The last row fills the places left over.
@@ -206,23 +211,26 @@ VTGFAST_INLINE void prefetch_tile(const Targets& targets, int rows, int64_t colu
 // With sizes that the compiler knows, the sums go from their registers straight to the targets.
 template <typename Left>
 __attribute__((noinline)) void sweep_whole_tiles(const Left a, const Panels b, const Targets targets,
-                                                 const Destination out, const Left next) {
+                                                 const Destination out, const Left next,
+                                                 UpcomingRows& later) {
   for (int64_t panel = 0; panel < b.columns / kPanelWidth; ++panel) {
     const int64_t column = panel * kPanelWidth;
     prefetch_tile(targets, kTileRows, column);
+    later.take_turn();
     Tile tile;
     sum_tile<kTileRows>(a, b[panel], b.depth, tile, next.row_to_fetch(panel));
     write_tile(tile, kTileRows, column, column + kPanelWidth, targets, out);
   }
 }
 
-// One tile's rows of a, against every panel. The `next` tile's are fetched on the way.
+// One tile's rows of a, against every panel. The `next` tile's, and those for `later`, are fetched on the
+// way.
 template <typename Left>
-VTGFAST_INLINE void sweep(const Left& a, int rows, const Panels& b, const Destination& out,
-                          const Left& next) {
+VTGFAST_INLINE void sweep(const Left& a, int rows, const Panels& b, const Destination& out, const Left& next,
+                          UpcomingRows& later) {
   Targets targets{};
   for (int r = 0; r < rows; ++r) targets[r] = out.rows[r];
-  if (rows == kTileRows) sweep_whole_tiles(a, b, targets, out, next);
+  if (rows == kTileRows) sweep_whole_tiles(a, b, targets, out, next, later);
   const int height = std::is_same_v<Left, SeparateRows> ? std::max(rows, kFewestUnsplitRows) : rows;
   Tile tile;
   for (int64_t panel = rows == kTileRows ? b.columns / kPanelWidth : 0; panel < b.count(); ++panel) {
@@ -239,18 +247,24 @@ void Panels::pack(Operand source) const {
   source.is_transposed ? pack_transposed(source.rows, *this) : pack_plain(source.rows, *this);
 }
 
-void LeftRows::multiply(int64_t row, int height, const float* panel, Tile& tile) const {
-  run_microkernel(separate(rows_.from(row), height), height, panel, depth_, tile);
+void LeftRows::multiply(int64_t row, int height, const float* panel, Tile& tile, Lookahead ahead) const {
+  const SeparateRows rows = separate(rows_.from(row), height);
+  // With narrower vectors a panel goes by slowly enough for the hardware's prefetcher.
+  if constexpr (kLanes == 16) {
+    if (ahead.step) return run_microkernel(rows, height, panel, depth_, tile, ahead);
+  }
+  run_microkernel(rows, height, panel, depth_, tile);
 }
 
 void multiply_block(Operand a, int64_t rows, const Panels& b, const Destination& out) {
   const auto from = [&](int64_t row) { return out.from(row, 0); };
   const auto height = [&](int64_t row) { return static_cast<int>(std::min<int64_t>(kTileRows, rows - row)); };
+  UpcomingRows later;
   if (!a.is_transposed) {
     for (int64_t row = 0; row < rows; row += kTileRows) {
       const int64_t next = std::min(row + kTileRows, rows - 1);
       sweep(separate(a.rows.from(row), height(row)), height(row), b, from(row),
-            separate(a.rows.from(next), height(next)));
+            separate(a.rows.from(next), height(next)), later);
     }
     return;
   }
@@ -258,8 +272,10 @@ void multiply_block(Operand a, int64_t rows, const Panels& b, const Destination&
   for (int64_t first = 0; first < rows; first += kStripRows) {
     const int64_t last = std::min(first + kStripRows, rows);
     pack_strip(a.rows.from(0, first), b.depth, last - first, strip.data());
+    later = {a.rows.from(0, last), b.depth, std::min<int64_t>(kStripRows, rows - last),
+             kStripTiles * b.count()};
     for (int64_t row = first; row < last; row += kTileRows) {
-      sweep(InterleavedRows{strip.data() + (row - first) * b.depth}, height(row), b, from(row), {});
+      sweep(InterleavedRows{strip.data() + (row - first) * b.depth}, height(row), b, from(row), {}, later);
     }
   }
 }

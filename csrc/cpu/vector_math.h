@@ -52,25 +52,37 @@ VTGFAST_INLINE Vec exp(Vec x) {
   return (e.fraction * 2.0f + 2.0f) * e.power_of_two(-1);
 }
 
+// For x of 1 or more. With AVX-512, a division takes as long as twenty multiplications.
+VTGFAST_INLINE Vec reciprocal(Vec x) {
+#ifdef __AVX512F__
+  const Vec rough = _mm512_maskz_rcp14_ps(0xffff, x);
+  // One step of Newton's. The bound replaces the NaN that an infinite x makes.
+  return kIsFloat32 ? rough + rough * smaller(1.0f - x * rough, broadcast(1.0f)) : rough;
+#else
+  return 1.0f / x;
+#endif
+}
+
 VTGFAST_INLINE Vec divide(Vec a, Vec b) {
-#ifdef __AVX512BF16__
-  return a * _mm512_maskz_rcp14_ps(0xffff, b);
+#ifdef __AVX512F__
+  return a * reciprocal(b);
 #else
   return a / b;
 #endif
 }
 
-VTGFAST_INLINE Vec reciprocal(Vec x) { return divide(broadcast(1.0f), x); }
-
 // Within 3 units in the last place. Results under 1.2e-38 may be 0.
-VTGFAST_INLINE Vec sigmoid(Vec x) { return reciprocal(1.0f + exp(-x)); }
+VTGFAST_INLINE Vec sigmoid(Vec x) {
+  const Vec below = 1.0f + exp(-x);
+  return kIsFloat32 ? 1.0f / below : reciprocal(below);  // the exponential hides a division
+}
 
 // Within 4 units in the last place, near 0 too: it is m / (m + 2) for m = e^2x - 1, found without cancelling.
 VTGFAST_INLINE Vec tanh(Vec x) {
   const Exponential e(clamp(x + x, -20.0f, 20.0f));
   const Vec power = e.power_of_two(0);
   const Vec m = e.fraction * power + (power - 1.0f);
-  return divide(m, m + 2.0f);
+  return kIsFloat32 ? m / (m + 2.0f) : m * reciprocal(m + 2.0f);
 }
 
 }  // namespace vtgfast::cpu::VTGFAST_TARGET

@@ -5,6 +5,7 @@
 // so each frame and word needs its exponentials once, and a pair of them only a division. The softmax drops
 // the constant, which leaves score = -2 p . r. And w_g c is the attention times w_g word, so w_g meets the
 // N words and not the T frames.
+#include <array>
 #include <vector>
 
 #include "cpu/gemm.h"
@@ -70,15 +71,21 @@ VTGFAST_INLINE Vec denominator(Vec frame, Vec word) {
   return kFactored ? frame * word + 1.0f : exp(2.0f * (frame + word)) + 1.0f;
 }
 
+// The next block's rows of each array that a pass reads or writes.
+template <size_t kArrays>
+using Upcoming = std::array<UpcomingRows, kArrays>;
+
 // scores[t][n] = -2 p . r, for a block of frames.
 template <bool kFactored>
-void score_words(const Terms& frames, const Terms& words, int64_t word_count, const float* p, Rows scores) {
+void score_words(const Terms& frames, const Terms& words, int64_t word_count, const float* p, Rows scores,
+                 Upcoming<3> upcoming) {
   const int64_t stride = frames.stride();
   const float* frame = kFactored ? frames.factors() : frames.terms();
   const float* word = kFactored ? words.factors() : words.terms();
   // Two fractions share a division. The cap keeps their product finite, and moves r by under 1e-9.
   const Vec cap = broadcast(0x1p30f);
   for (int64_t n = 0; n < word_count; ++n, word += stride) {
+    for (UpcomingRows& rows : upcoming) rows.take_turn();
     Vec sums[kBlock] = {};
     for (int64_t d = 0; d < stride; d += 2 * kLanes) {
       const Vec word_0 = load(word + d), word_1 = load(word + d + kLanes);
@@ -200,7 +207,13 @@ void gate_frames(const WordGate& op, const Plan& plan, int64_t task, ConstRows f
     const int64_t count = std::min<int64_t>(kBlock, own.end - first);
     terms.fill(frame_terms.from(first), count);
     const auto score = terms.in_range() && query.terms.in_range() ? score_words<true> : score_words<false>;
-    score(terms, query.terms, query.count, plan.p.data(), attention);
+    const auto next = [&](auto rows) {
+      return UpcomingRows(rows.from(first + count), std::min<int64_t>(kBlock, own.end - first - count),
+                          op.width, query.count);
+    };
+    score(terms, query.terms, query.count, plan.p.data(), attention,
+          {next(frame_terms), next(plan.frames.pick(op.frames, op.width)),
+           next(plan.frames.pick(output, op.width))});
 
     for (int64_t t = 0; t < count; ++t) {
       softmax(attention[t], query.count);
@@ -265,13 +278,14 @@ void through_softmax(int64_t word_count, const float* attention, float* grads) {
 // reading back a [T, N, D] array would. `grad_scores` is [N, kBlock], and `grad_terms` [kBlock, stride].
 template <bool kFactored>
 void through_scores(const Terms& frames, const Terms& words, int64_t word_count, const float* p,
-                    const float* grad_scores, float* grad_terms, const TaskSums& sums) {
+                    const float* grad_scores, float* grad_terms, const TaskSums& sums, Upcoming<5> upcoming) {
   const int64_t stride = frames.stride();
   const float* frame = kFactored ? frames.factors() : frames.terms();
   const float* word = kFactored ? words.factors() : words.terms();
   float* const grad_words = sums.word_terms.data;
   const int64_t grad_stride = sums.word_terms.stride;
   for (int64_t d = 0; d < stride; d += kLanes) {
+    for (UpcomingRows& rows : upcoming) rows.take_turn();
     const Vec scale = 4.0f * load(p + d);
     Vec by_frame[kBlock] = {}, grad_p{};
     for (int64_t n = 0; n < word_count; ++n) {
@@ -335,7 +349,14 @@ void differentiate_frames(const WordGate& op, const Plan& plan, int64_t task, co
     terms.fill({op.frame_terms + first * op.width, op.width}, count);
     const auto finish =
         terms.in_range() && query.terms.in_range() ? through_scores<true> : through_scores<false>;
-    finish(terms, query.terms, query.count, plan.p.data(), grad_scores, block, sums);
+    const auto next = [&](auto rows) {
+      return UpcomingRows(rows.from(first + count), std::min<int64_t>(kBlock, own.end - first - count),
+                          op.width, stride / kLanes);
+    };
+    const auto real = [&](auto* data) { return next(plan.frames.pick(data, op.width)); };
+    finish(terms, query.terms, query.count, plan.p.data(), grad_scores, block, sums,
+           {real(op.frames), real(upstream), real(grad_frames), next(Rows{op.frame_terms, op.width}),
+            next(grad_terms)});
     copy_row(block, count * stride, grad_terms[first]);
   }
 }

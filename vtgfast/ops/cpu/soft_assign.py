@@ -23,7 +23,8 @@ def allocate(inputs: Any, training: bool, temperature: float) -> tuple[list[Tens
         z.new_empty((batch, frames), dtype=torch.int32),
         z.new_empty((batch, frames, _MOST_LISTED), dtype=torch.int32),
         z.new_empty((batch, frames, _MOST_LISTED), dtype=torch.float32),
-        allocate_kept(z, count),
+        # bfloat16 products find it again sooner than memory gives it back.
+        z.new_empty(0, dtype=torch.float32) if z.dtype == torch.bfloat16 else allocate_kept(z, count),
     ]
 
 
