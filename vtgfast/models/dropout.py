@@ -14,5 +14,6 @@ class Dropout(torch.nn.Dropout):
         if not (self.training and x.is_cpu and 0 < dropped < _LEVELS):
             return super().forward(x)
         draws = random_bytes(2 * x.numel(), x.device).view(torch.int16)
-        kept = draws.view(x.shape) >= dropped - _LEVELS // 2
+        # Compared as floats, since PyTorch is slow both to write booleans and to convert them.
+        kept = draws.view(x.shape).float().ge_(dropped - _LEVELS // 2)
         return x * kept.to(x.dtype).mul_(_LEVELS / (_LEVELS - dropped))

@@ -109,6 +109,10 @@ class _TokenPool(torch.nn.Module):
     def forward(self, tokens: Tensor, words: Tensor) -> Tensor:
         # The key's weight goes on the few words, not the many tokens. Its bias cancels in the softmax.
         probes = self.query(words) * words.shape[2] ** -0.5 @ self.key.weight
+        if tokens.is_cpu:
+            # The einsum gives the tokens a transposed gradient, which a CPU is slow to add to their others.
+            logits = (tokens.flatten(1, 2) @ probes.mT).unflatten(1, tokens.shape[1:3])
+            return logits.mT.softmax(3) @ tokens
         return torch.einsum("bld,btpd->btlp", probes, tokens).softmax(3) @ tokens
 
 

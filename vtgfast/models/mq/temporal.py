@@ -59,5 +59,13 @@ class _Attention(torch.nn.Module):
             x.unflatten(2, (self.heads, -1)).transpose(1, 2)
             for x in (self.query(query), self.key(key), self.value(value))
         )
-        mixed = F.scaled_dot_product_attention(q, k, v, key_mask[:, None, None])
+        mixed = _attend(q, k, v, key_mask[:, None, None])
         return self.output(mixed.transpose(1, 2).flatten(2))
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
+    if not (q.is_cpu and q.dtype == torch.bfloat16):
+        return F.scaled_dot_product_attention(q, k, v, mask)
+    # On a CPU, PyTorch's backward pass takes several times as long in bfloat16.
+    with torch.autocast("cpu", enabled=False):
+        return F.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask).to(q.dtype)
