@@ -589,6 +589,119 @@ double multiply_add_burst(int64_t rounds, int threads) {
   return operations;
 }
 
+// The weights or their gradients, from `group[first]` on. Each is followed by its bias.
+template <typename Float>
+void unpack_temporal_weights(const char* name, const py::tuple& group, int first, int64_t width,
+                             int64_t hidden, Float** found) {
+  for (int i = 0; i < cpu::TemporalLayer::kWeights; ++i) {
+    const int pair = i / 2;  // eight of attention, two of the feed-forward layer, three norms
+    const int64_t rows = pair == 8 ? hidden : width, columns = pair == 9 ? hidden : width;
+    found[i] = i % 2 || pair > 9 ? data(name, group[first + i], {rows})
+                                 : data(name, group[first + i], {rows, columns});
+  }
+}
+
+cpu::TemporalLayer unpack_temporal_layer(const py::tuple& inputs, const py::tuple& saved, int64_t heads) {
+  require_count("inputs", inputs, 6 + cpu::TemporalLayer::kWeights);
+  require_count("saved", saved, 2);
+  const Tensor x = floats("x", inputs[0], {kAny, kAny, kAny});
+  const int64_t batch = x.size(0), frame_count = x.size(1), width = x.size(2);
+  const Tensor words = floats("words", inputs[1], {batch, kAny, width});
+  const Tensor expand = floats("weights", inputs[6 + 16], {kAny, width});
+  require_elements("x", x);
+  require_elements("words", words);
+  require_elements("weights", expand);
+  if (heads < 1 || width % heads) throw py::value_error("heads must divide the width");
+  const int64_t word_count = words.size(1), hidden = expand.size(0);
+  cpu::TemporalLayer op{
+      batch,
+      frame_count,
+      word_count,
+      width,
+      hidden,
+      heads,
+      x.data<float>(),
+      data("places", inputs[2], {batch, frame_count, width}),
+      words.data<float>(),
+      data_or_null("factors", inputs[3], {batch, 3}),
+      mask_or_null("mask", inputs[4], {batch, frame_count}),
+      mask_or_null("word_mask", inputs[5], {batch, word_count}),
+      {},
+      data("frame_terms", saved[0], {batch, frame_count, cpu::TemporalLayer::kFrameTerms * width + hidden}),
+      data("word_terms", saved[1], {batch, word_count, 2 * width})};
+  unpack_temporal_weights("weights", inputs, 6, width, hidden, op.weights);
+  return op;
+}
+
+void temporal_layer_forward(const py::tuple& inputs, const py::tuple& outputs, const py::tuple& saved,
+                            int64_t heads, int threads) {
+  const cpu::TemporalLayer op = unpack_temporal_layer(inputs, saved, heads);
+  require_count("outputs", outputs, 1);
+  float* output = data("output", outputs[0], {op.batch, op.frame_count, op.width});
+  run(threads, [&](const cpu::Kernels& kernels) { kernels.temporal_layer_forward(op, output, threads); });
+}
+
+void temporal_layer_backward(const py::tuple& inputs, const py::tuple& saved, const py::tuple& upstream,
+                             const py::tuple& grads, int64_t heads, int threads) {
+  const cpu::TemporalLayer op = unpack_temporal_layer(inputs, saved, heads);
+  require_count("upstream", upstream, 1);
+  require_count("grads", grads, 2 + cpu::TemporalLayer::kWeights);
+  const float* given = data("upstream", upstream[0], {op.batch, op.frame_count, op.width});
+  float* grad_x = data("grad_x", grads[0], {op.batch, op.frame_count, op.width});
+  float* grad_words = data("grad_words", grads[1], {op.batch, op.word_count, op.width});
+  float* grad_weights[cpu::TemporalLayer::kWeights];
+  unpack_temporal_weights("grad_weights", grads, 2, op.width, op.hidden, grad_weights);
+  run(threads, [&](const cpu::Kernels& kernels) {
+    kernels.temporal_layer_backward(op, given, grad_x, grad_words, grad_weights, threads);
+  });
+}
+
+cpu::ConvHead unpack_conv_head(const py::tuple& inputs, const py::tuple& saved) {
+  require_count("inputs", inputs, 7);
+  require_count("saved", saved, 1);
+  const Tensor x = floats("x", inputs[0], {kAny, kAny, kAny});
+  const int64_t batch = x.size(0), points = x.size(1), width = x.size(2);
+  const Tensor output_weight = floats("output_weight", inputs[3], {kAny, width, 3});
+  require_elements("x", x);
+  require_elements("output_weight", output_weight);
+  return {batch,
+          points,
+          width,
+          output_weight.size(0),
+          x.data<float>(),
+          data("hidden_weight", inputs[1], {width, width, 3}),
+          data("hidden_bias", inputs[2], {width}),
+          output_weight.data<float>(),
+          data("output_bias", inputs[4], {output_weight.size(0)}),
+          data<int64_t>("levels", inputs[5], {points}, Dtype::kInt64),
+          mask_or_null("mask", inputs[6], {batch, points}),
+          data("hidden", saved[0], {batch, points, width})};
+}
+
+void conv_head_forward(const py::tuple& inputs, const py::tuple& outputs, const py::tuple& saved,
+                       int threads) {
+  const cpu::ConvHead op = unpack_conv_head(inputs, saved);
+  require_count("outputs", outputs, 1);
+  float* output = data("output", outputs[0], {op.batch, op.points, op.outputs});
+  run(threads, [&](const cpu::Kernels& kernels) { kernels.conv_head_forward(op, output, threads); });
+}
+
+void conv_head_backward(const py::tuple& inputs, const py::tuple& saved, const py::tuple& upstream,
+                        const py::tuple& grads, int threads) {
+  const cpu::ConvHead op = unpack_conv_head(inputs, saved);
+  require_count("upstream", upstream, 1);
+  require_count("grads", grads, 5);
+  const float* given = data("upstream", upstream[0], {op.batch, op.points, op.outputs});
+  float* grad_x = data("grad_x", grads[0], {op.batch, op.points, op.width});
+  float* const grad_weights[] = {data("grad_hidden_weight", grads[1], {op.width, op.width, 3}),
+                                 data("grad_hidden_bias", grads[2], {op.width}),
+                                 data("grad_output_weight", grads[3], {op.outputs, op.width, 3}),
+                                 data("grad_output_bias", grads[4], {op.outputs})};
+  run(threads, [&](const cpu::Kernels& kernels) {
+    kernels.conv_head_backward(op, given, grad_x, grad_weights, threads);
+  });
+}
+
 py::tuple instruction_sets() {
   py::list names;
   for (const cpu::InstructionSet& available : cpu::instruction_sets()) names.append(available.name);
@@ -625,6 +738,10 @@ void bind_cpu(py::module_ module) {
              by_dtype(normed_linear_forward<float>, normed_linear_forward<cpu::BFloat16>, 1));
   module.def("normed_linear_backward",
              by_dtype(normed_linear_backward<float>, normed_linear_backward<cpu::BFloat16>, 1));
+  module.def("temporal_layer_forward", temporal_layer_forward);
+  module.def("temporal_layer_backward", temporal_layer_backward);
+  module.def("conv_head_forward", conv_head_forward);
+  module.def("conv_head_backward", conv_head_backward);
 
   module.def("gemm", by_dtype(gemm<float>, gemm<cpu::BFloat16>));
   module.def("exp", apply_math<cpu::MathFunction::kExp>);

@@ -15,12 +15,12 @@ else()
   file(WRITE "${note}" "${lack}")
 endif()
 
-# A set whose `element` is bfloat16 has only the ops that multiply matrices.
+# A set whose `element` is bfloat16 has only the ops of `ProductKernels`.
 function(add_instruction_set name lanes element)
   set(sources bilstm codebook_assign codes conv_pyramid gemm normed_linear probes soft_assign table
               tiles_${element} word_gate)
   if(element STREQUAL float32)
-    list(APPEND sources span_argmax span_topk temporal_nms)
+    list(APPEND sources conv_head span_argmax span_topk temporal_layer temporal_nms)
   endif()
   list(TRANSFORM sources REPLACE ".+" "csrc/cpu/\\0.cpp")
   add_library(${name} OBJECT ${sources})

@@ -208,6 +208,29 @@ struct NormedLinearGradientsOf {
   float *weight, *norm_weight, *norm_bias, *bias;
 };
 
+struct TemporalLayer {
+  static constexpr int kWeights = 26, kFrameTerms = 13;
+  int64_t batch, frame_count, word_count, width, hidden, heads;  // B, T, N, D, H; `heads` divides D
+  const float *x, *places;                                       // [B, T, D]
+  const float* words;                                            // [B, N, D]
+  const float* factors;                                          // [B, 3], or null
+  const uint8_t *mask, *word_mask;                               // [B, T] and [B, N], or null
+  const float* weights[kWeights];                                // in the reference's order
+  // The forward pass writes these, and the backward pass reads them.
+  float* frame_terms;  // B T (kFrameTerms D + H) floats
+  float* word_terms;   // 2 B N D floats
+};
+
+struct ConvHead {
+  int64_t batch, points, width, outputs;     // B, M, D, K
+  const float* x;                            // [B, M, D]
+  const float *hidden_weight, *hidden_bias;  // [D, D, 3] and [D]
+  const float *output_weight, *output_bias;  // [K, D, 3] and [K]
+  const int64_t* levels;                     // [M]
+  const uint8_t* mask;                       // [B, M], or null
+  float* hidden;                             // [B, M, D]: the forward pass writes it for the backward pass
+};
+
 // out [rows, columns] = a b + bias, or out += a b. A transposed operand is stored with its axes swapped.
 template <typename Element>
 struct DenseProductOf {
@@ -220,7 +243,7 @@ struct DenseProductOf {
 
 enum class MathFunction { kExp, kSigmoid, kTanh };
 
-// The ops that multiply matrices.
+// The ops that multiply matrices of either type.
 template <typename Element>
 struct ProductKernels {
   void (*word_gate_forward)(const WordGateOf<Element>&, Element* output, int threads);
@@ -256,6 +279,14 @@ struct Kernels {
   void (*span_topk)(const SpanSearch&, int64_t k, float nms_iou, const Spans&, int threads);
   // `order` and `scores` are [B, M].
   void (*temporal_nms)(const Suppression&, int64_t* order, float* scores, int threads);
+  // `output` and `upstream` are [B, T, D]. Each gradient has the shape of its input, and none is null.
+  void (*temporal_layer_forward)(const TemporalLayer&, float* output, int threads);
+  void (*temporal_layer_backward)(const TemporalLayer&, const float* upstream, float* grad_x,
+                                  float* grad_words, float* const* grad_weights, int threads);
+  // Likewise, with [B, M, K].
+  void (*conv_head_forward)(const ConvHead&, float* output, int threads);
+  void (*conv_head_backward)(const ConvHead&, const float* upstream, float* grad_x,
+                             float* const* grad_weights, int threads);
 
   // For tests and benchmarks.
   void (*apply_math)(MathFunction, const float* x, float* y, int64_t count);

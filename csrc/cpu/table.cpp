@@ -11,7 +11,8 @@ extern const ProductKernels<Element> kProducts = {
 
 #ifndef VTGFAST_BFLOAT16
 extern const Kernels kKernels = {
-    span_argmax, span_topk, temporal_nms, apply_math, multiply_add_burst,
+    span_argmax,       span_topk,          temporal_nms, temporal_layer_forward, temporal_layer_backward,
+    conv_head_forward, conv_head_backward, apply_math,   multiply_add_burst,
 };
 #endif
 

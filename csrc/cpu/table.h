@@ -43,6 +43,12 @@ void dense_product(const DenseProduct& product, int threads);
 void span_argmax(const SpanSearch& search, const Spans& spans, int threads);
 void span_topk(const SpanSearch& search, int64_t k, float nms_iou, const Spans& spans, int threads);
 void temporal_nms(const Suppression& op, int64_t* order, float* scores, int threads);
+void temporal_layer_forward(const TemporalLayer& op, float* output, int threads);
+void temporal_layer_backward(const TemporalLayer& op, const float* upstream, float* grad_x, float* grad_words,
+                             float* const* grad_weights, int threads);
+void conv_head_forward(const ConvHead& op, float* output, int threads);
+void conv_head_backward(const ConvHead& op, const float* upstream, float* grad_x, float* const* grad_weights,
+                        int threads);
 void apply_math(MathFunction function, const float* x, float* y, int64_t count);
 double multiply_add_burst(int64_t rounds, int threads);
 

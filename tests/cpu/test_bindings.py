@@ -41,6 +41,12 @@ NORMED_INPUTS = [
     *zeros((B, T, N, 2), dtype=torch.uint8),
     SEARCH[2],
 ]
+LAYER_WEIGHTS = zeros(*[(D, D), D] * 8, (H, D), H, (D, H), *[D] * 7)
+LAYER = [*zeros((B, T, D), (B, N, D)), *LAYER_WEIGHTS]
+LAYER_INPUTS = [*LAYER[:2], *zeros((B, T, D), (B, 3)), *GATE_INPUTS[-2:], *LAYER_WEIGHTS]
+LAYER_SAVED = zeros((B, T, 13 * D + H), (B, N, 2 * D))
+HEAD = zeros((B, T, D), (D, D, 3), D, (K, D, 3), K)
+HEAD_INPUTS = [*HEAD, *zeros(T, dtype=torch.int64), SEARCH[2]]
 
 # A valid call of each function: its groups of tensors, then its other arguments.
 CALLS = {
@@ -62,6 +68,10 @@ CALLS = {
     ),
     "normed_linear_forward": ([NORMED_INPUTS, zeros((B, T, N, H))], [True, 0.5, 1]),
     "normed_linear_backward": ([NORMED_INPUTS, zeros((B, T, N, H)), NORMED], [True, 0.5, 1]),
+    "temporal_layer_forward": ([LAYER_INPUTS, GATE[:1], LAYER_SAVED], [1, 1]),
+    "temporal_layer_backward": ([LAYER_INPUTS, LAYER_SAVED, GATE[:1], LAYER], [1, 1]),
+    "conv_head_forward": ([HEAD_INPUTS, zeros((B, T, K)), GATE[:1]], [1]),
+    "conv_head_backward": ([HEAD_INPUTS, GATE[:1], zeros((B, T, K)), HEAD], [1]),
 }
 
 
@@ -158,6 +168,12 @@ def test_saved_numbers_out_of_range(kernels, name, place, value, message):
     groups[1][place].fill_(value)
     with pytest.raises(ValueError, match=f"^{message} must lie between"):
         call(kernels, name, groups)
+
+
+@pytest.mark.parametrize("heads", [0, -1, 2])
+def test_heads_that_do_not_divide_the_width(kernels, heads):
+    with pytest.raises(ValueError, match="heads must divide"):
+        call(kernels, "temporal_layer_forward", groups_of("temporal_layer_forward"), [heads, 1])
 
 
 def test_only_live_capsules_are_taken(kernels):

@@ -1,5 +1,6 @@
 """A wrong argument raises ValueError or TypeError with its name."""
 
+import dataclasses
 import math
 import re
 
@@ -30,6 +31,7 @@ WRONG_OPTIONS = {
     "iou": (-0.1, 1.1, math.nan, None),
     "relu": ("yes", None),
     "dropout": (-0.1, 1, math.nan, None),
+    "heads": (0, -1, 1.0, None, 5),
     "method": ("gaussian", None),
     "temperature": (0, -1.0, math.inf, math.nan, "1", None),
 }
@@ -82,7 +84,7 @@ def test_wrong_options(op):
     for name in case.options:
         for value in WRONG_OPTIONS[name]:
             with refused(name):
-                op.public(**tensors, **case.options | {name: value})
+                op.bind(op.public, dataclasses.replace(case, options=case.options | {name: value}))(tensors)
 
 
 @pytest.mark.parametrize("op", [op for op in ALL if "lengths" in op.defaults], ids=lambda op: op.name)

@@ -70,6 +70,8 @@ def test_an_expanded_tensor_that_no_memory_could_hold_is_refused(op):
         tensors[name] = (x[:, :1] if _MARK in x.shape else x).expand(
             2**20, *(2**29 if n == _MARK else n for n in x.shape[1:])
         )
+    if "levels" in tensors:  # as long as the samples, which share it
+        tensors["levels"] = tensors["levels"][:1].expand(2**29)
     with pytest.raises(RuntimeError, match="can't allocate memory"):
         op.bind(op.public, case)(tensors)
 

@@ -9,7 +9,7 @@ from tests.support.op import DifferentiableOp
 from tests.support.strategies import BATCHES, EDGES, WIDTHS
 
 PARTS = ("conv_weight", "conv_bias", "norm_weight", "norm_bias")
-_KINK_MARGIN = {torch.float64: 1e-3, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+KINK_MARGIN = {torch.float64: 1e-3, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 
 
 def levels_of(tensors, depths):
@@ -25,7 +25,7 @@ def _convolve(x, weight, bias):
     return F.conv1d(x.mT, weight, bias, stride=2).mT
 
 
-def _bias_clear_of_kink(values, wanted, margin):
+def bias_clear_of_kink(values, wanted, margin):
     """By channel, the bias nearest to `wanted` that leaves all of `values` [rows, D] `margin` away from 0."""
     if values.numel() == 0:
         return wanted
@@ -65,7 +65,7 @@ class ConvPyramid(DifferentiableOp):
                 x = F.layer_norm(_convolve(x, weight.double(), bias.double()), (D,), gain.double())
                 real = torch.arange(x.shape[1]) < lengths[:, None] // 2 ** (stage + 1)
                 wanted = random.normal(D, scale=0.3).double()
-                shift = _bias_clear_of_kink(x[real], wanted, _KINK_MARGIN[random.dtype]).to(random.dtype)
+                shift = bias_clear_of_kink(x[real], wanted, KINK_MARGIN[random.dtype]).to(random.dtype)
                 x = (x + shift).relu()
                 for part, value in zip(PARTS, (weight, bias, gain, shift), strict=True):
                     inputs[f"levels[{level}][{stage}] {part}"] = value
