@@ -13,7 +13,11 @@ from torch.nn import functional as F
 from benchmarks import plain
 from vtgfast import Assignment, Pyramid, nn
 from vtgfast.models import Model
+from vtgfast.models.mq import MQModel
 from vtgfast.models.mq.adapter import Adapter, time_features
+from vtgfast.models.mq.head import Head
+from vtgfast.models.mq.points import Points
+from vtgfast.models.mq.temporal import TemporalLayer
 from vtgfast.ops.noise import random_bytes
 from vtgfast.reference.bilstm import gather_frames
 
@@ -35,6 +39,10 @@ def plain_copy(model: Model, gate: Form | None = None, normed_linear: Form = pla
             module.forward = partial(pyramid, module)
         elif isinstance(module, Adapter) and module.token_pool is not None:
             module.map_video = partial(_map_video, module, normed_linear)
+        elif isinstance(module, TemporalLayer | Head):
+            module.forward = module.forward_unfused
+        elif isinstance(module, MQModel) and module.boundary_head is not None:
+            vars(module)["run_heads"] = partial(_heads_as_one, module)
         elif isinstance(module, torch.nn.Dropout):
             module.forward = partial(_dropout, module)
     return model
@@ -51,6 +59,8 @@ def published_copy(model: Model) -> Model:
             module.forward = partial(_unfolded_gate, module)
         elif isinstance(module, Adapter):
             module.map_video = module.map_video_unfused
+        elif isinstance(module, MQModel):
+            vars(module).pop("run_heads", None)
         elif isinstance(module, torch.nn.Dropout):
             del module.forward
     return model
@@ -61,8 +71,14 @@ def _draw_keep(shape: Sequence[int], rate: float) -> Tensor:
     return random_bytes(math.prod(shape), torch.device("cpu")).view(*shape) >= round(256 * rate)
 
 
+def _drop(x: Tensor, rate: float) -> Tensor:
+    """As `_draw_keep`, but compared as floats, which is faster than by way of booleans."""
+    draws = random_bytes(x.numel(), x.device).view(x.shape).float()
+    return x * draws.ge_(round(256 * rate)).to(x.dtype).mul_(1 / (1 - rate))
+
+
 def _dropout(module: torch.nn.Dropout, x: Tensor) -> Tensor:
-    return x * (_draw_keep(x.shape, module.p) * (1 / (1 - module.p))) if module.training and module.p else x
+    return _drop(x, module.p) if module.training and module.p else x
 
 
 def _bilstm(
@@ -72,7 +88,7 @@ def _bilstm(
     weights, hidden = list(module.parameters()), module.hidden_size
     for layer in range(module.num_layers):
         if layer and module.training:
-            x = x * (_draw_keep(x.shape, module.dropout) * (1 / (1 - module.dropout)))
+            x = _drop(x, module.dropout)
         x = plain.two_one_way_lstms(weights[8 * layer : 8 * layer + 8], x, lengths)
     # The models read only the top layer's last states.
     return x, (torch.stack([x[torch.arange(len(x)), lengths - 1, :hidden], x[:, 0, hidden:]]), None)
@@ -115,6 +131,21 @@ def pyramid(module: Any, x: Tensor, lengths: Tensor) -> Pyramid:
     return Pyramid(
         features, plain.pyramid_mask(x.shape[1], depths, lengths), tuple(x.shape[1] >> d for d in depths)
     )
+
+
+def _heads_as_one(module: Any, features: Tensor, mask: Tensor, points: Points) -> tuple[Tensor, Tensor]:
+    """`MQModel.run_heads` with one convolution for both hidden layers, and a gap of zeros between levels."""
+    heads, (batch, count, width) = (module.score_head, module.boundary_head), features.shape
+    places, length = torch.arange(count) + points.levels, count + len(points.sizes) - 1
+    spaced = features.new_zeros(batch, length, width).index_copy_(1, places, features)
+    real = features.new_zeros(batch, length).index_copy_(1, places, mask.to(features.dtype))
+    weight, bias = (torch.cat([getattr(head.hidden, name) for head in heads]) for name in ("weight", "bias"))
+    hidden = F.conv2d(spaced.mT[:, :, None], weight[:, :, None], bias, padding=(0, 1))[:, :, 0].mT
+    taps = torch.block_diag(*[head.output.weight.mT.flatten(0, 1) for head in heads])
+    terms = F.pad(F.linear((hidden * real[:, :, None]).relu_(), taps), (0, 0, 1, 1)).unflatten(2, (-1, 3))
+    found = (terms[:, :-2, :, 0] + terms[:, 1:-1, :, 1] + terms[:, 2:, :, 2]).index_select(1, places)
+    found = found + torch.cat([head.output.bias for head in heads])
+    return found[:, :, 0], found[:, :, 1:]
 
 
 def _map_video(module: Any, form: Form, x: Tensor, mask: Tensor) -> Tensor:

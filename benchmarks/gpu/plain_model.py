@@ -12,6 +12,8 @@ from benchmarks import plain, plain_models
 from vtgfast import Assignment, nn
 from vtgfast.models import Model
 from vtgfast.models.mq.adapter import Adapter
+from vtgfast.models.mq.head import Head
+from vtgfast.models.mq.temporal import TemporalLayer
 from vtgfast.reference.bilstm import gather_frames
 
 
@@ -58,6 +60,8 @@ def plain_copy(model: Model) -> Model:
             module.forward = partial(plain_models.pyramid, module)
         elif isinstance(module, Adapter):
             module.map_video = module.map_video_unfused
+        elif isinstance(module, TemporalLayer | Head):
+            module.forward = module.forward_unfused
     return model
 
 

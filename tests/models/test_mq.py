@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import vtgfast
 from tests.support import r2_tuning
 from vtgfast.data.batch import collate
-from vtgfast.models.mq import MQOptions, decoding, losses, model
+from vtgfast.models.mq import MQOptions, decoding, losses, model, temporal
 from vtgfast.models.mq.points import assign_targets, inside, make_points, widen
 from vtgfast.models.mq.r2_tuning import checkpoint_key
 from vtgfast.training import load_recipe
@@ -254,3 +256,70 @@ def test_a_video_may_have_over_1024_frames():
         out = built(collate([video], [np.ones((2, 6), np.float32)], None, CPU))
     assert out.logits.shape == (1, 1500 + 750 + 375 + 187)
     assert out.logits.isfinite().all()
+
+
+class OpNames(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.seen.add(function.name())
+        return function(*args, **kwargs or {})
+
+
+def test_the_kernels_train_as_the_modules_do_with_the_same_draws():
+    built, batch = build(**{"model.drop_path": 0.4}).train(), labelled()
+
+    def results(backend):
+        torch.manual_seed(0)
+        with vtgfast.use_backend(backend), OpNames() as calls:
+            losses = torch.stack(list(built.losses(batch).values()))
+        fused = {"vtgfast::temporal_layer_forward", "vtgfast::conv_head_forward"} & calls.seen
+        assert len(fused) == (2 if backend == "cpu" else 0)
+        return losses, *torch.autograd.grad(losses.sum(), list(built.parameters()), materialize_grads=True)
+
+    torch.testing.assert_close(results("cpu"), results("reference"), rtol=1e-3, atol=1e-4)
+
+
+def test_autocast_keeps_the_layer_on_pytorchs_products():
+    with torch.autocast("cpu", torch.bfloat16), OpNames() as calls:
+        build().losses(labelled())
+    assert "vtgfast::temporal_layer_forward" not in calls.seen
+    assert "vtgfast::conv_head_forward" in calls.seen  # the heads are always float32
+
+
+def test_an_export_holds_pytorchs_own_layer_for_every_length():
+    layer = build().adapter.temporal
+
+    def inputs(frames):
+        x, mask = torch.randn(2, frames, 16), torch.ones(2, frames, dtype=torch.bool)
+        return x, -x, mask, torch.randn(2, 3, 16), torch.ones(2, 3, dtype=torch.bool)
+
+    length = {1: torch.export.Dim("T")}
+    program = torch.export.export(layer, inputs(5), dynamic_shapes=(length, length, length, None, None))
+    assert "vtgfast" not in program.graph_module.code
+    given = inputs(9)
+    torch.testing.assert_close(program.module()(*given), layer(*given))
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-3, 1.0])
+def test_cosines_are_pytorchs(size):
+    torch.manual_seed(0)
+    frames, sentence = (
+        (size * torch.randn(2, 5, 8)).requires_grad_(),
+        torch.randn(2, 1, 8, requires_grad=True),
+    )
+    found, expected = model._cosines(frames, sentence), torch.cosine_similarity(frames, sentence, 2)
+    torch.testing.assert_close(found, expected)
+    gradients = (torch.autograd.grad(x.sum(), (frames, sentence)) for x in (found, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
+
+
+def test_attention_in_bfloat16_is_float32s_rounded_once():
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 2, 2, 5, 8).bfloat16()
+    mask = torch.tensor([True, True, False, True, False])
+    expected = F.scaled_dot_product_attention(q.float(), k.float(), v.float(), mask[None]).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(temporal._attend(q, k, v, mask[None]), expected)

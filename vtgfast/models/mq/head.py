@@ -2,7 +2,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from vtgfast.models.mq.kernels import takes_cpu_kernel
 from vtgfast.models.mq.points import Points
+from vtgfast.ops.conv_head import conv_head
 
 
 class Head(torch.nn.Module):
@@ -15,6 +17,16 @@ class Head(torch.nn.Module):
 
     def forward(self, features: Tensor, mask: Tensor, points: Points) -> Tensor:
         """`features` [B, M, D] must be zero in padding."""
+        if not takes_cpu_kernel("conv_head", features):
+            return self.forward_unfused(features, mask, points)
+        hidden, output = self.hidden, self.output
+        assert hidden.bias is not None
+        assert output.bias is not None
+        return conv_head(
+            features, hidden.weight, hidden.bias, output.weight, output.bias, points.levels, mask=mask
+        )
+
+    def forward_unfused(self, features: Tensor, mask: Tensor, points: Points) -> Tensor:
         linked = (points.levels.diff() == 0)[:, None]
         hidden = _convolve(features, self.hidden, linked).relu() * mask[:, :, None]
         return _convolve(hidden, self.output, linked)

@@ -166,6 +166,11 @@ class MQModel(Backbone[MQEncoding]):
         found = decoding.rank_windows(scores, out.distances, out.points, batch, count, nms_iou, self.options)
         return found._replace(saliency=saliency * out.cosines)
 
+    def run_heads(self, features: Tensor, mask: Tensor, points: Points) -> tuple[Tensor, Tensor | None]:
+        """The points' logits, [B, M], and the logarithms of their unscaled distances, [B, M, 2]."""
+        logits = self.score_head(features, mask, points)[:, :, 0]
+        return logits, None if self.boundary_head is None else self.boundary_head(features, mask, points)
+
     def _video(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The adapter's input, [B, T, layers, tokens, C], and the early match's logits."""
         frames, match = self.inputs(batch)
@@ -179,11 +184,11 @@ class MQModel(Backbone[MQEncoding]):
             features = features.float()
             if not self.options.rectify:
                 features = torch.cat([frames * frame_mask[:, :, None], features[:, sizes[0] :]], 1)
-            cosines = F.cosine_similarity(encoding.frames, encoding.sentence[:, None], dim=2)
-            logits, distances = self.score_head(features, mask, points)[:, :, 0], None
-            if self.boundary_head is not None and self.level_scales is not None:
+            cosines = _cosines(encoding.frames, encoding.sentence[:, None])
+            (logits, raw), distances = self.run_heads(features, mask, points), None
+            if raw is not None and self.level_scales is not None:
                 scales = torch.cat([x.expand(n) for x, n in zip(self.level_scales, sizes, strict=True)])
-                distances = self.boundary_head(features, mask, points).exp() * scales[:, None]
+                distances = raw.exp() * scales[:, None]
         return Outputs(logits, distances, mask, points, cosines)
 
     def _head_losses(self, out: Outputs, batch: Batch) -> tuple[dict[str, Tensor], Tensor, Tensor]:
@@ -219,6 +224,14 @@ class MQModel(Backbone[MQEncoding]):
                 break
         self.train(was_training)
         codebook.fit(F.layer_norm(torch.cat(sample)[:PRIOR_FRAMES], (self.options.width,)))
+
+
+def _cosines(frames: Tensor, sentence: Tensor) -> Tensor:
+    if not frames.is_cpu:
+        return F.cosine_similarity(frames, sentence, dim=2)
+    # PyTorch's own widens the sentence to every frame and divides every channel, which takes twice as long.
+    lengths = torch.linalg.vector_norm(frames, dim=2).clamp(min=1e-8)
+    return (frames * F.normalize(sentence, dim=2, eps=1e-8)).sum(2) / lengths
 
 
 def _unchanged(position: str, x: Tensor, mask: Tensor) -> Tensor:

@@ -1,14 +1,20 @@
 """The adapter's transformer layer: frames attend to the words, then to each other."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from vtgfast.models.mq.kernels import takes_cpu_kernel
+from vtgfast.ops.temporal_layer import temporal_layer
+
 # Not cuDNN's, which builds a plan for every new length.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# On longer videos attention is most of the work, and PyTorch's keeps it in cache better than the op's.
+_MOST_FUSED_FRAMES = 512
 
 
 def position_codes(mask: Tensor, width: int) -> Tensor:
@@ -32,6 +38,28 @@ class TemporalLayer(torch.nn.Module):
             torch.nn.init.zeros_(linear.bias)
 
     def forward(self, x: Tensor, places: Tensor, mask: Tensor, words: Tensor, word_mask: Tensor) -> Tensor:
+        """What it gives in padding is finite, and otherwise arbitrary."""
+        if not takes_cpu_kernel("temporal_layer", x) or x.shape[1] > _MOST_FUSED_FRAMES:
+            return self.forward_unfused(x, places, mask, words, word_mask)
+        factors = None
+        if self.training and self.drop_path:
+            factors = torch.stack([F.dropout(x.new_ones(len(x)), self.drop_path) for _ in self.norms], 1)
+        layers = (
+            *self.to_words.children(),
+            *self.to_frames.children(),
+            self.expand,
+            self.contract,
+            *self.norms,
+        )
+        weights: list[Any] = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
+        heads = self.to_words.heads
+        return temporal_layer(
+            x, words, places, weights, heads=heads, factors=factors, mask=mask, word_mask=word_mask
+        )
+
+    def forward_unfused(
+        self, x: Tensor, places: Tensor, mask: Tensor, words: Tensor, word_mask: Tensor
+    ) -> Tensor:
         with sdpa_kernel(_KERNELS):
             x = self._add(0, x, self.to_words(x + places, words, words, word_mask))
             placed = x + places
