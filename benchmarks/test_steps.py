@@ -1,5 +1,6 @@
 """Whole training steps, optimiser included, against the same model and batch in plain PyTorch."""
 
+import copy
 import dataclasses
 import itertools
 from functools import partial
@@ -16,6 +17,7 @@ from benchmarks.lengths import small_charades
 from benchmarks.plain_models import plain_copy, published_copy
 from vtgfast.data.batch import collate
 from vtgfast.data.loader import Loader
+from vtgfast.ops.cpu import instruction_set
 from vtgfast.training import load_recipe
 from vtgfast.training.batches import epoch_steps, load_steps
 from vtgfast.training.datasets import CPU, given_sources, load_data
@@ -44,12 +46,12 @@ def padded(batch, frames, words):
     return dataclasses.replace(batch, **{name: pad(getattr(batch, name), n) for name, n in sizes.items()})
 
 
-def losses(model, batch, backward):
+def losses(model, batch, backward, lowered=False):
     """Without dropout, and with the same draws for every model."""
 
     def call():
         torch.manual_seed(0)
-        with torch.set_grad_enabled(backward):
+        with torch.set_grad_enabled(backward), torch.autocast("cpu", torch.bfloat16, lowered):
             found = torch.stack(list(model.eval().losses(batch).values()))
         if not backward:
             return [found]
@@ -110,7 +112,8 @@ def test_mq_step(contest):
     contest_steps(contest, job, recipe, batch, model, rivals)
 
 
-def test_layered_mq_step(contest):
+def layered_mq():
+    """The recipe, a batch, the model, its rivals, and the batch's shape in words."""
     B, T, L, grid = 16, 75, 16, (2, 50)
     recipe = load_recipe("mq-qvhighlights", {"batch_size": B})
     videos, words = torch.randn(B, T, *grid, 768, dtype=torch.half), torch.randn(B, L, grid[0], 512)
@@ -123,10 +126,30 @@ def test_layered_mq_step(contest):
         "eager": plain_copy(model),
         "the maps compiled": plain_copy(model, None, compiled(plain.normed_linear)),
     }
+    return recipe, batch, model, rivals, f"B {B}, T {T}, 2 layers of 50 tokens"
+
+
+def test_layered_mq_step(contest):
+    recipe, batch, model, rivals, shape = layered_mq()
     with FlopCounterMode(display=False) as counter:
         losses(rivals["eager"], batch, True)()
-    shape = f"B {B}, T {T}, 2 layers of 50 tokens"
     job = Job(
         "`mq-qvhighlights` step", shape, True, counter.get_total_flops(), headline="mq-qvhighlights step"
     )
     contest_steps(contest, job, recipe, batch, model, rivals, batch)
+
+
+@pytest.mark.skipif(
+    instruction_set() not in ("avx512_bf16", "amx"), reason="needs bfloat16 products: avx512_bf16 or amx"
+)
+def test_layered_mq_step_in_bfloat16(contest):
+    recipe, batch, model, rivals, shape = layered_mq()
+    # Two ways of rounding to bfloat16 give gradients that are about 6% apart.
+    for backward, tolerance in ((False, 0.01), (True, 0.12)):
+        others = {name: losses(rival, batch, backward, True) for name, rival in rivals.items()}
+        check_agreement(losses(model, batch, backward, True), others, tolerance)
+    lowered = partial(step, dataclasses.replace(recipe, precision="bf16"), batch=batch)
+    calls = {name: lowered(rival) for name, rival in rivals.items()}
+    shown = {"ours in float32": step(recipe, copy.deepcopy(model), batch)}
+    job = Job("`mq-qvhighlights` step", shape, True, dtype=torch.bfloat16)
+    contest(job, lowered(model), calls, shown, checked=True)
