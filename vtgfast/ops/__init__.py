@@ -1,6 +1,6 @@
 """Each op's checks, registration, autograd and choice of back end. Internal: `vtgfast` exports the ops."""
 
-from vtgfast.ops import conv_head, forking, temporal_layer  # noqa: F401  (they add themselves to OFFERED)
+from vtgfast.ops import forking
 
 __all__: list[str] = []
 

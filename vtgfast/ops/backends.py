@@ -26,6 +26,8 @@ OFFERED: dict[str, dict[str, tuple[str, ...]]] = {
     "soft_assign": {"cpu": ("cpu",), "cuda": ("triton", "cuda")},
     "conv_pyramid": {"cpu": ("cpu",), "cuda": ("triton", "cuda")},
     "normed_linear": {"cpu": ("cpu",), "cuda": ("triton",)},
+    "temporal_layer": {"cpu": ("cpu",)},
+    "conv_head": {"cpu": ("cpu",)},
 }
 
 # On a GPU these add with atomics, so their last bits vary from run to run.

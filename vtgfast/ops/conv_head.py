@@ -9,8 +9,6 @@ from vtgfast.ops import backends, checks
 from vtgfast.ops.fused import FusedOp, public_op
 from vtgfast.reference.conv_head import conv_head as reference
 
-backends.OFFERED["conv_head"] = {"cpu": ("cpu",)}
-
 
 def conv_head(
     x: Tensor,

@@ -9,8 +9,6 @@ from vtgfast.ops import backends, checks
 from vtgfast.ops.fused import FusedOp, public_op
 from vtgfast.reference.temporal_layer import temporal_layer as reference
 
-backends.OFFERED["temporal_layer"] = {"cpu": ("cpu",)}
-
 _WEIGHTS = 26
 _EXPAND = 16  # the place of the weight that sets H
 
