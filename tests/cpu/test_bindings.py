@@ -176,6 +176,20 @@ def test_heads_that_do_not_divide_the_width(kernels, heads):
         call(kernels, "temporal_layer_forward", groups_of("temporal_layer_forward"), [heads, 1])
 
 
+def test_prepared_weights_are_for_inference_alone(kernels):
+    with pytest.raises(ValueError, match="for inference alone"):
+        call(kernels, "word_gate_forward", groups_of("word_gate_forward"), [kernels.Prepared(), 1])
+
+
+def test_prepared_weights_of_another_op_are_not_taken(kernels):
+    prepared = kernels.Prepared()
+    for name in ("word_gate_forward", "bilstm_forward", "word_gate_forward"):
+        inputs, outputs, _ = groups_of(name)
+        outputs[0].fill_(torch.nan)
+        call(kernels, name, [inputs, outputs, []], [prepared, 1])
+        assert not outputs[0].any()
+
+
 def test_only_live_capsules_are_taken(kernels):
     used = to_dlpack(torch.zeros(3))
     from_dlpack(used)

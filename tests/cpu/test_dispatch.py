@@ -6,6 +6,7 @@ import torch
 from torch.utils.dlpack import to_dlpack
 
 import vtgfast
+from tests.support.targets import BFLOAT16_SETS
 from vtgfast.ops import native
 from vtgfast.ops.cpu import instruction_set, instruction_sets
 from vtgfast.ops.cpu.dlpack import element_type
@@ -41,7 +42,7 @@ def test_the_cap_chooses_the_code_that_runs(kernels, monkeypatch, cap):
 
 
 def test_bfloat16_is_widened_unless_the_set_multiplies_it(kernels, isa):
-    multiplies = isa in ("avx512_bf16", "amx")
+    multiplies = isa in BFLOAT16_SETS
     assert element_type(torch.bfloat16) == (torch.bfloat16 if multiplies else torch.float32)
     assert element_type(torch.float16) == element_type(torch.float32) == torch.float32
     if not multiplies:

@@ -8,6 +8,7 @@ from tests.support.ops.conv_pyramid import OP as PYRAMID
 from tests.support.ops.conv_pyramid import levels_of
 from tests.support.running import poisoned_buffers
 from vtgfast.ops.cpu import soft_assign
+from vtgfast.ops.cpu.dlpack import element_type
 
 
 @pytest.fixture(params=["kept", "recomputed"])
@@ -26,10 +27,12 @@ def both_passes(function, inputs, backend, dtype):
 
 
 def check_on_threads(set_threads, function, inputs, tolerance=1e-5):
+    dtype = element_type(torch.bfloat16)
+    inputs, tolerance = [x.to(dtype) for x in inputs], tolerance if dtype == torch.float32 else 3e-2
     exact = both_passes(function, inputs, "reference", torch.float64)
     for threads in (1, 2, 5):
         set_threads(threads)
-        found, again = (both_passes(function, inputs, "cpu", torch.float32) for _ in range(2))
+        found, again = (both_passes(function, inputs, "cpu", dtype) for _ in range(2))
         set_threads(1)
         for place, (mine, repeated, wanted) in enumerate(zip(found, again, exact, strict=True)):
             assert torch.equal(mine, repeated)
@@ -119,7 +122,7 @@ def test_nan_on_a_real_frame_or_code_shows(isa, temperature):
 
 def test_pyramid(isa, set_threads):
     depths = (2, 0, 4, 1, 0, 8)
-    case = PYRAMID.case(B=5, T=131, D=37, depths=depths)
+    case = PYRAMID.case(B=5, T=131, D=37, depths=depths, dtype=element_type(torch.bfloat16))
 
     def pyramid(*values):
         tensors = dict(zip(case.inputs, values, strict=True))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import vtgfast
+from vtgfast.ops.cpu.dlpack import element_type
 
 
 def results_and_gradients(module, inputs, extras, backend, dtype):
@@ -22,14 +23,17 @@ def results_and_gradients(module, inputs, extras, backend, dtype):
 
 
 def check_on_threads(set_threads, module, inputs, *extras):
+    dtype = element_type(torch.bfloat16)
+    module, inputs = module.to(dtype), [x.to(dtype) for x in inputs]
+    tolerance = 1e-5 if dtype == torch.float32 else 2e-2
     exact = results_and_gradients(module, inputs, extras, "reference", torch.float64)
     for threads in (1, 2, 3, 8):
         set_threads(threads)
-        found, again = (results_and_gradients(module, inputs, extras, "cpu", torch.float32) for _ in range(2))
+        found, again = (results_and_gradients(module, inputs, extras, "cpu", dtype) for _ in range(2))
         set_threads(1)
         for mine, repeated, wanted in zip(found, again, exact, strict=True):
             assert torch.equal(mine, repeated)
-            assert (mine - wanted).norm() <= 1e-5 * wanted.norm(), f"{threads} threads"
+            assert (mine - wanted).norm() <= tolerance * wanted.norm(), f"{threads} threads"
 
 
 @pytest.mark.parametrize("lengths", [[90, 0, 3, *range(40, 90, 2)], [0, 90, 2], [0, 0]])

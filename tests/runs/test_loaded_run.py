@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from tests.support.stores import write_store
 from tests.training.small import MODEL, MQ, small_data
 from vtgfast.cli import main
 from vtgfast.data import InputError, Query, read_queries, write_queries
+from vtgfast.nn.frozen import FrozenBiLSTM
 from vtgfast.runs.folder import Run
 from vtgfast.training import LoadedRun, predict, train
 
@@ -50,6 +52,19 @@ def folder(tmp_path_factory):
 def answer(folder, *features, queries=QUERIES, text=None, trust=False, **options):
     run = LoadedRun(folder / "run", trust_features=trust)
     return run.answer(queries, features, text or folder / "text", **options)
+
+
+def test_a_frozen_model_answers_until_the_caller_takes_the_model(folder):
+    run, given = LoadedRun(folder / "run"), (QUERIES, [folder / "rgb", folder / "flow"], folder / "text")
+    with mock.patch.object(FrozenBiLSTM, "_run", autospec=True, side_effect=FrozenBiLSTM._run) as frozen:
+        first = run.answer(*given)
+        assert frozen.called
+        frozen.reset_mock()
+        assert all(weight.requires_grad for weight in run.model.parameters())
+        second = run.answer(*given)
+        assert not frozen.called
+    for one, other in zip(first, second, strict=True):
+        np.testing.assert_allclose(one.prediction.windows, other.prediction.windows, atol=1e-5)
 
 
 @pytest.mark.parametrize("count", [1, 12])

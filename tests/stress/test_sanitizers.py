@@ -15,7 +15,7 @@ _QUICK = [
 ]
 # Tracing an op reaches no kernel that the other tests do not.
 _LEFT_OUT = ("[reference", "triton", "cuda", "cudnn", "compile", "opcheck", "test_dispatch", "test_backends")
-_THOROUGH = ["tests/ops", "tests/cpu", "tests/nn", "-k", f"not ({' or '.join(_LEFT_OUT)})"]
+_THOROUGH = ["tests/ops", "tests/cpu", "tests/nn", "-rs", "-k", f"not ({' or '.join(_LEFT_OUT)})"]
 
 
 class Fault(NamedTuple):
@@ -57,6 +57,7 @@ def logs(request, tmp_path_factory):
 def test_the_kernels_run_clean_and_planted_faults_are_caught(logs):
     assert logs["clean"].endswith("exit status 0"), logs["clean"]
     assert int(re.search(r"(\d+) passed", logs["clean"])[1]) >= 4 * len(OFFERED), logs["clean"]
+    assert "or its emulation" not in logs["clean"], "the bfloat16 sets were skipped"
     for name, fault in FAULTS.items():
         assert fault.report in logs[name], f"{name}:\n{logs[name]}"
         assert not logs[name].endswith("exit status 0"), name

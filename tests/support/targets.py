@@ -13,6 +13,9 @@ import vtgfast
 from tests.support import interpreter
 from vtgfast.ops import backends
 
+# These differ from avx512 only in bfloat16, and tests/cpu covers that.
+BFLOAT16_SETS = ("avx512_bf16", "amx")
+
 
 @dataclass(frozen=True)
 class Target:
@@ -95,6 +98,6 @@ def _instruction_sets():
     try:
         from vtgfast.ops.cpu import instruction_sets
 
-        return instruction_sets() or ["baseline"]
+        return [name for name in instruction_sets() if name not in BFLOAT16_SETS] or ["baseline"]
     except (ImportError, RuntimeError):
         return ["baseline"]
