@@ -31,8 +31,9 @@ def temporal_nms_rescore(
     order: Pointer,
     final: Pointer,
     threshold: tl.float32,
+    sigma: tl.float32,
     M: tl.int32,
-    HARD: tl.constexpr,
+    METHOD: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     origin = blocks.program() * M
@@ -61,7 +62,12 @@ def temporal_nms_rescore(
             union = (ends - starts) + (end - start) - overlap
             ratio = tl.where(union > 0, tl.div_rn(overlap, union), 0.0)
             score = tl.load(current + origin + places, places < M, other=0.0)
-            score = tl.where(ratio >= threshold, 0.0, score) if HARD else score * (1 - ratio)
+            if METHOD == "hard":
+                score = tl.where(ratio >= threshold, 0.0, score)
+            elif METHOD == "linear":
+                score *= 1 - ratio
+            else:
+                score *= tl.exp(-(ratio * ratio) / sigma)
             best, following = first_best(_standing(score, left), places, best, following)
             tl.store(current + origin + places, score, left)
             tl.store(remaining + origin + places, left, places < M)
@@ -85,14 +91,16 @@ def temporal_nms_rescore(
         tl.store(final + origin + ahead, score, places < M)
 
 
-def allocate(inputs: Any, training: bool, iou: float, method: str) -> tuple[list[Tensor], list[Tensor]]:
+def allocate(
+    inputs: Any, training: bool, iou: float, method: str, sigma: float
+) -> tuple[list[Tensor], list[Tensor]]:
     scores = inputs[1]
     return [torch.empty_like(scores, dtype=torch.int64), floats(scores, *scores.shape)], []
 
 
-def forward(inputs: Any, outputs: list[Tensor], saved: list[Tensor], iou: float, method: str) -> None:
+def forward(
+    inputs: Any, outputs: list[Tensor], saved: list[Tensor], iou: float, method: str, sigma: float
+) -> None:
     B, M = inputs[1].shape
     current, remaining = floats(inputs[1], B, M), inputs[1].new_empty(B, M, dtype=torch.bool)
-    temporal_nms_rescore(
-        B, *inputs, current, remaining, *outputs, iou, M, method == "hard", _BLOCK, num_warps=2
-    )
+    temporal_nms_rescore(B, *inputs, current, remaining, *outputs, iou, sigma, M, method, _BLOCK, num_warps=2)

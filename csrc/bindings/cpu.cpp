@@ -134,23 +134,27 @@ cpu::WordGateOf<Element> unpack_word_gate(const py::tuple& inputs, const py::tup
   const int64_t word_count = words.size(1), word_width = words.size(2);
   require_elements("frames", frames);
   require_elements("words", words);
+  const Tensor w_v = elements<Element>("w_v", inputs[2], {kAny, width});
+  require_elements("w_v", w_v);
+  const int64_t attention_width = w_v.size(0);
   return {batch,
           frame_count,
           word_count,
           width,
           word_width,
+          attention_width,
           frames.data<Element>(),
           words.data<Element>(),
-          data<Element>("w_v", inputs[2], {width, width}),
-          data<Element>("w_q", inputs[3], {width, word_width}),
-          data<Element>("b", inputs[4], {width}),
-          data<Element>("p", inputs[5], {width}),
+          w_v.data<Element>(),
+          data<Element>("w_q", inputs[3], {attention_width, word_width}),
+          data<Element>("b", inputs[4], {attention_width}),
+          data<Element>("p", inputs[5], {attention_width}),
           data<Element>("w_g", inputs[6], {width, word_width}),
           data_or_null<Element>("b_g", inputs[7], {width}),
           mask_or_null("frame_mask", inputs[8], {batch, frame_count}),
           mask_or_null("word_mask", inputs[9], {batch, word_count}),
-          training ? data("frame_terms", saved[0], {batch, frame_count, width}) : nullptr,
-          training ? data("word_terms", saved[1], {batch, word_count, 2 * width}) : nullptr,
+          training ? data("frame_terms", saved[0], {batch, frame_count, attention_width}) : nullptr,
+          training ? data("word_terms", saved[1], {batch, word_count, attention_width + width}) : nullptr,
           training ? data("attention", saved[2], {batch, frame_count, word_count}) : nullptr};
 }
 
@@ -175,10 +179,10 @@ void word_gate_backward(const py::tuple& inputs, const py::tuple& saved, const p
   const cpu::WordGateGradientsOf<Element> targets{
       data_or_null<Element>("grad_frames", grads[0], {op.batch, op.frame_count, op.width}),
       data_or_null("grad_words", grads[1], {op.batch, op.word_count, op.word_width}),
-      data_or_null("grad_w_v", grads[2], {op.width, op.width}),
-      data_or_null("grad_w_q", grads[3], {op.width, op.word_width}),
-      data_or_null("grad_b", grads[4], {op.width}),
-      data_or_null("grad_p", grads[5], {op.width}),
+      data_or_null("grad_w_v", grads[2], {op.attention_width, op.width}),
+      data_or_null("grad_w_q", grads[3], {op.attention_width, op.word_width}),
+      data_or_null("grad_b", grads[4], {op.attention_width}),
+      data_or_null("grad_p", grads[5], {op.attention_width}),
       data_or_null("grad_w_g", grads[6], {op.width, op.word_width}),
       data_or_null("grad_b_g", grads[7], {op.width})};
   run_products<Element>(
@@ -187,7 +191,7 @@ void word_gate_backward(const py::tuple& inputs, const py::tuple& saved, const p
 
 template <typename Element>
 cpu::BiLstmOf<Element> unpack_bilstm(const py::tuple& inputs, const py::tuple& saved, bool training) {
-  require_count("inputs", inputs, 11);
+  require_count("inputs", inputs, 13);
   require_count("saved", saved, training ? 4 : 0);
   const Tensor x = elements<Element>("x", inputs[0], {kAny, kAny, kAny}),
                w_hh = elements<Element>("w_hh", inputs[3], {kAny, kAny});
@@ -204,6 +208,10 @@ cpu::BiLstmOf<Element> unpack_bilstm(const py::tuple& inputs, const py::tuple& s
     require_between("source", op.source, source.numel(), 0, op.x_rows - 1);
   }
   op.lengths = lengths_or_null(inputs[1], op.batch, op.frame_count);
+  if (!inputs[11].is_none() || !inputs[12].is_none()) {
+    op.h_0 = data<Element>("h_0", inputs[11], {2, op.batch, op.hidden});
+    op.c_0 = data<Element>("c_0", inputs[12], {2, op.batch, op.hidden});
+  }
   for (size_t direction = 0; direction < 2; ++direction) {
     const size_t first = 2 + 4 * direction;
     op.w_ih[direction] = data<Element>("w_ih", inputs[first], {4 * op.hidden, op.width});
@@ -235,7 +243,7 @@ void bilstm_backward(const py::tuple& inputs, const py::tuple& saved, const py::
                      const py::tuple& grads, int threads) {
   const cpu::BiLstmOf<Element> op = unpack_bilstm<Element>(inputs, saved, true);
   require_count("upstream", upstream, 3);
-  require_count("grads", grads, 7);
+  require_count("grads", grads, 9);
   const cpu::BiLstmResults<const Element> given{
       data_or_null<Element>("grad_output", upstream[0], {op.batch, op.frame_count, 2 * op.hidden}),
       data_or_null<Element>("grad_h_n", upstream[1], {2, op.batch, op.hidden}),
@@ -249,6 +257,8 @@ void bilstm_backward(const py::tuple& inputs, const py::tuple& saved, const py::
     targets.w_hh[direction] = data_or_null("grad_w_hh", grads[first + 1], {4 * op.hidden, op.hidden});
     targets.bias[direction] = data_or_null("grad_bias", grads[first + 2], {4 * op.hidden});
   }
+  targets.h_0 = data_or_null("grad_h_0", grads[7], {2, op.batch, op.hidden});
+  targets.c_0 = data_or_null("grad_c_0", grads[8], {2, op.batch, op.hidden});
   run_products<Element>(threads,
                         [&](const auto& kernels) { kernels.bilstm_backward(op, given, targets, threads); });
 }
@@ -291,7 +301,9 @@ void span_topk(const py::tuple& inputs, const py::tuple& outputs, py::handle max
   run(threads, [&](const cpu::Kernels& kernels) { kernels.span_topk(search, k, threshold, spans, threads); });
 }
 
-void temporal_nms(const py::tuple& inputs, const py::tuple& outputs, float iou, bool linear, int threads) {
+void temporal_nms(const py::tuple& inputs, const py::tuple& outputs, float iou, const std::string& method,
+                  float sigma, int threads) {
+  using Method = cpu::Suppression::Method;
   require_count("inputs", inputs, 3);
   require_count("outputs", outputs, 2);
   const Tensor windows = floats("windows", inputs[0], {kAny, kAny, 2});
@@ -303,8 +315,11 @@ void temporal_nms(const py::tuple& inputs, const py::tuple& outputs, float iou, 
                             windows.data<float>(),
                             data("scores", inputs[1], {batch, count}),
                             mask_or_null("mask", inputs[2], {batch, count}),
+                            method == "linear"     ? Method::kLinear
+                            : method == "gaussian" ? Method::kGaussian
+                                                   : Method::kHard,
                             iou,
-                            linear};
+                            sigma};
   int64_t* order = data<int64_t>("order", outputs[0], {batch, count}, Dtype::kInt64);
   float* scores = data("final_scores", outputs[1], {batch, count});
   run(threads, [&](const cpu::Kernels& kernels) { kernels.temporal_nms(op, order, scores, threads); });

@@ -170,18 +170,32 @@ struct Weights {
 // h and c, or their gradients, by direction and rank.
 class States {
  public:
-  explicit States(const BiLstm& op)
+  // From [2, B, H] arrays; a null one gives zeros.
+  States(const BiLstm& op, const Schedule& schedule, const Element* first_h, const Element* first_c)
       : batch_(op.batch),
         hidden_(op.hidden),
         stride_(round_up(op.hidden, 16)),
         memory_(4 * batch_ * stride_) {
     std::fill_n(memory_.data(), 4 * batch_ * stride_, 0.0f);
+    for_each(schedule, [&](float* h, float* c, int64_t offset) {
+      if (first_h) copy_row(first_h + offset, hidden_, h);
+      if (first_c) copy_row(first_c + offset, hidden_, c);
+    });
   }
 
   // Rows take whole cache lines, since neighbours belong to different threads.
   Rows h(int64_t direction) const { return {memory_.data() + direction * batch_ * stride_, stride_}; }
   Rows c(int64_t direction) const { return h(2 + direction); }
 
+  template <typename Float>
+  void write(const Schedule& schedule, Float* last_h, Float* last_c) const {
+    for_each(schedule, [&](const float* h, const float* c, int64_t offset) {
+      if (last_h) copy_row(h, hidden_, last_h + offset);
+      if (last_c) copy_row(c, hidden_, last_c + offset);
+    });
+  }
+
+ private:
   // Calls `visit(h, c, offset)` for each state, with its offset in a [2, B, H] array.
   template <typename Visit>
   void for_each(const Schedule& schedule, const Visit& visit) const {
@@ -192,7 +206,6 @@ class States {
     }
   }
 
- private:
   int64_t batch_, hidden_, stride_;
   Scratch memory_;
 };
@@ -225,7 +238,7 @@ void differentiate_cell(int64_t hidden, const float* gates, const float* c, cons
     const Vec i = load(gates + j, lanes), f = load(gates + hidden + j, lanes);
     const Vec g = load(gates + 2 * hidden + j, lanes), o = load(gates + 3 * hidden + j, lanes);
     const Vec squashed = tanh(load(c + j, lanes));
-    const Vec before = previous_c ? load(previous_c + j, lanes) : Vec{};
+    const Vec before = load(previous_c + j, lanes);
     const Vec from_h = (grad_output ? load(grad_h + j) + load(grad_output + j, lanes) : load(grad_h + j)) * o;
     const Vec from_c = load(grad_c + j) + from_h * (1.0f - squashed * squashed);
     store(grad_gates + j, from_c * g * (i * (1.0f - i)), lanes);
@@ -260,7 +273,7 @@ void bilstm_forward(const BiLstm& op, const BiLstmResults<Element>& results, int
   const bool training = op.gates[0] != nullptr;
   const Schedule schedule(op, threads);
   const auto weights = prepare<Weights>(op, {op.width, hidden}, schedule.threads);
-  const States states(op);
+  const States states(op, schedule, op.h_0, op.c_0);
   const Scratch unsaved(training ? 0 : 2 * schedule.chunk_rows * gate_count);
   for (int direction = 0; direction < 2; ++direction) {
     if (training) prefer_huge_pages(op.gates[direction], schedule.rows() * gate_count);
@@ -304,7 +317,8 @@ void bilstm_forward(const BiLstm& op, const BiLstmResults<Element>& results, int
         const auto add = [own](int64_t m, int64_t j, Vec sums, int lanes) {
           add_to(own[m] + j, sums, lanes);
         };
-        if (step > 0) multiply({plain(h), members, hidden}, members, weights->w_hh[direction], add, step % 2);
+        if (step > 0 || op.h_0)
+          multiply({plain(h), members, hidden}, members, weights->w_hh[direction], add, step % 2);
         for (int64_t m = 0, row = leader; m < members; ++m, row += groups) {
           advance_cell(hidden, own[m], h[m], c[m]);
           copy_row(h[m], hidden, output[row]);
@@ -314,10 +328,7 @@ void bilstm_forward(const BiLstm& op, const BiLstmResults<Element>& results, int
     });
   }
 
-  states.for_each(schedule, [&](const float* h, const float* c, int64_t offset) {
-    copy_row(h, hidden, results.h_n + offset);
-    copy_row(c, hidden, results.c_n + offset);
-  });
+  states.write(schedule, results.h_n, results.c_n);
 }
 
 void bilstm_backward(const BiLstm& op, const BiLstmResults<const Element>& upstream,
@@ -326,11 +337,7 @@ void bilstm_backward(const BiLstm& op, const BiLstmResults<const Element>& upstr
   const Schedule schedule(op, threads);
   const RecurrentWeights w_hh(op, false, schedule.threads);
   // A sample's slots hold the gradients of h_n and c_n until the loop comes down to its last step.
-  const States states(op);
-  states.for_each(schedule, [&](float* h, float* c, int64_t offset) {
-    if (upstream.h_n) copy_row(upstream.h_n + offset, hidden, h);
-    if (upstream.c_n) copy_row(upstream.c_n + offset, hidden, c);
-  });
+  const States states(op, schedule, upstream.h_n, upstream.c_n), initial(op, schedule, op.h_0, op.c_0);
   if (grads.x) {
     prefer_huge_pages(grads.x, op.x_rows * width);
     const int parts = threads_for(8 * op.x_rows * width, threads);
@@ -381,13 +388,17 @@ void bilstm_backward(const BiLstm& op, const BiLstmResults<const Element>& upstr
         const ElementRows own = every(groups, grad_gates[direction].from(leader - first_row));
         for (int64_t m = 0, row = leader; m < members; ++m, row += groups) {
           const int64_t previous = step > 0 ? row - schedule.active(step - 1) : -1;
-          differentiate_cell(hidden, gates[row], cells[row], step > 0 ? cells[previous] : nullptr,
+          const int64_t rank = group + m * groups;
+          differentiate_cell(hidden, gates[row], cells[row],
+                             step > 0 ? cells[previous] : initial.c(direction)[rank],
                              upstream.output ? grad_output[row] + direction * hidden : nullptr, grad_h[m],
                              grad_c[m], own[m]);
           if (step > 0 && grads.w_hh[direction]) recover_h(op, direction, previous, own[m] + gate_count);
+          if (step == 0) copy_row(initial.h(direction)[rank], hidden, own[m] + gate_count);
         }
         const auto keep = [grad_h](int64_t m, int64_t j, Vec sums, int) { store(grad_h[m] + j, sums); };
-        if (step > 0) multiply({plain(own), members, gate_count}, members, w_hh[direction], keep, step % 2);
+        if (step > 0 || grads.h_0)
+          multiply({plain(own), members, gate_count}, members, w_hh[direction], keep, step % 2);
       }
     });
 
@@ -400,8 +411,8 @@ void bilstm_backward(const BiLstm& op, const BiLstmResults<const Element>& upstr
       }
     });
     const bool accumulate = chunk != schedule.chunks.rbegin();
-    // The first step has no h before it.
-    const int64_t skipped = steps.begin == 0 ? schedule.active(0) : 0;
+    // An h of zeros adds nothing.
+    const int64_t skipped = steps.begin == 0 && !op.h_0 ? schedule.active(0) : 0;
     for (int direction = 0; direction < 2; ++direction) {
       const ElementRows own = grad_gates[direction];
       if (grads.w_hh[direction]) {
@@ -413,6 +424,7 @@ void bilstm_backward(const BiLstm& op, const BiLstmResults<const Element>& upstr
       if (!shared) project_back(direction, own, rows, pick, accumulate);
     }
   }
+  states.write(schedule, grads.h_0, grads.c_0);
   for (int direction = 0; shared && direction < 2; ++direction) {
     const auto pick = [&](auto* data) { return shared->pick(data); };
     project_back(direction, shared->gates(direction), shared->count(), pick, false);

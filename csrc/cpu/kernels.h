@@ -19,20 +19,21 @@ struct BFloat16 {
 template <typename Element>
 struct WordGateOf {
   int64_t batch, frame_count, word_count, width, word_width;  // B, T, N, D, Dq
+  int64_t attention_width;                                    // A
   const Element* frames;                                      // [B, T, D]
   const Element* words;                                       // [B, N, Dq]
-  const Element* w_v;                                         // [D, D]
-  const Element* w_q;                                         // [D, Dq]
-  const Element* b;                                           // [D]
-  const Element* p;                                           // [D]
+  const Element* w_v;                                         // [A, D]
+  const Element* w_q;                                         // [A, Dq]
+  const Element* b;                                           // [A]
+  const Element* p;                                           // [A]
   const Element* w_g;                                         // [D, Dq]
   const Element* b_g;                                         // [D], or null
   const uint8_t* frame_mask;                                  // [B, T], or null
   const uint8_t* word_mask;                                   // [B, N], or null
 
   // Written by the forward pass for the backward one, real positions first. All null at inference.
-  float* frame_terms;  // [B T, D]: w_v frame
-  float* word_terms;   // [B N, 2 D]: w_q word + b, then w_g word
+  float* frame_terms;  // [B T, A]: w_v frame
+  float* word_terms;   // [B N, A + D]: w_q word + b, then w_g word
   float* attention;    // [B T, N]
 
   Prepared* prepared = nullptr;  // null unless the weights are frozen
@@ -55,6 +56,7 @@ struct BiLstmOf {
   const Element* w_hh[2];                     // [4 H, H]
   const Element* b_ih[2];                     // [4 H]
   const Element* b_hh[2];                     // [4 H]
+  const Element *h_0, *c_0;                   // [2, B, H]; or both null, for zeros
 
   // With a `source`, x is [x_rows, D], and each frame is the row that it names. Otherwise x_rows is B T.
   const int64_t* source;  // [B, T], each in [0, x_rows); or null
@@ -79,7 +81,7 @@ struct BiLstmResults {
 template <typename Element>
 struct BiLstmGradientsOf {
   Element* x;
-  float *w_ih[2], *w_hh[2], *bias[2];
+  float *w_ih[2], *w_hh[2], *bias[2], *h_0, *c_0;
 };
 
 struct SpanSearch {
@@ -102,8 +104,8 @@ struct Suppression {
   const float* windows;  // [B, M, 2]
   const float* scores;   // [B, M]
   const uint8_t* mask;   // [B, M], or null
-  float iou;
-  bool linear;
+  enum class Method { kHard, kLinear, kGaussian } method;
+  float iou, sigma;
 };
 
 // The inputs of codebook_assign and soft_assign.

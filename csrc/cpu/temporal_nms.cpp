@@ -5,9 +5,12 @@
 #include "cpu/simd.h"
 #include "cpu/table.h"
 #include "cpu/threads.h"
+#include "cpu/vector_math.h"
 
 namespace vtgfast::cpu::VTGFAST_TARGET {
 namespace {
+
+using Method = Suppression::Method;
 
 // Integers in the order in which PyTorch sorts the scores: -0 equals 0, and NaN is above everything.
 VTGFAST_INLINE Ints rank_of(Vec scores) {
@@ -36,20 +39,22 @@ class Windows {
   void suppress() {
     // With no score below 0, a hard round can change nothing once the best is 0.
     const bool ends_at_zero =
-        !op_.linear && std::none_of(scores_, scores_ + count_, [](float x) { return x < 0; });
+        op_.method == Method::kHard && std::none_of(scores_, scores_ + count_, [](float x) { return x < 0; });
     int32_t best = rescore(count_, [](int32_t, Vec scores) { return scores; });
     for (int32_t waiting = count_ - 1; waiting > 0; --waiting) {
       if (ends_at_zero && scores_[best] == 0) return;
       for (float* column : {starts_, ends_, scores_}) std::swap(column[best], column[waiting]);
       std::swap(numbers_[best], numbers_[waiting]);
       const Vec start = broadcast(starts_[waiting]), end = broadcast(ends_[waiting]);
-      best = rescore(waiting, [&, linear = op_.linear, iou = op_.iou](int32_t at, Vec scores) {
-        const Vec starts = load(starts_ + at), ends = load(ends_ + at);
-        const Vec overlap = larger(Vec{}, smaller(ends, end) - larger(starts, start));
-        const Vec covered = (ends - starts) + (end - start) - overlap;
-        const Vec ratio = covered > 0 ? overlap / covered : Vec{};
-        return linear ? scores * (1.0f - ratio) : ratio >= iou ? Vec{} : scores;
-      });
+      best = rescore(
+          waiting, [&, method = op_.method, iou = op_.iou, sigma = op_.sigma](int32_t at, Vec scores) {
+            const Vec starts = load(starts_ + at), ends = load(ends_ + at);
+            const Vec overlap = larger(Vec{}, smaller(ends, end) - larger(starts, start));
+            const Vec covered = (ends - starts) + (end - start) - overlap;
+            const Vec ratio = covered > 0 ? overlap / covered : Vec{};
+            if (method == Method::kGaussian) return scores * exp(-(ratio * ratio) / sigma);
+            return method == Method::kLinear ? scores * (1.0f - ratio) : ratio >= iou ? Vec{} : scores;
+          });
     }
   }
 

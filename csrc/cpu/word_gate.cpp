@@ -120,8 +120,9 @@ struct Plan {
       : frames(op.frame_mask, op.batch, op.frame_count),
         words(op.word_mask, op.batch, op.word_count),
         stride(round_up(op.width, 2 * kLanes)),
-        threads(threads_for(frames.count() * op.word_count * op.width * kPairCost, all_threads)),
-        p(widened(op.p, op.width, stride)),
+        term_stride(round_up(op.attention_width, 2 * kLanes)),
+        threads(threads_for(frames.count() * op.word_count * op.attention_width * kPairCost, all_threads)),
+        p(widened(op.p, op.attention_width, term_stride)),
         b_g(widened(op.b_g, op.width, stride)) {
     // A small batch has its samples cut along time, to give each thread a few tasks.
     const int64_t wanted = threads == 1 ? 1 : divide_up(2 * threads, std::max<int64_t>(op.batch, 1));
@@ -135,22 +136,22 @@ struct Plan {
   }
 
   RealRows frames, words;
-  int64_t stride, parts;
+  int64_t stride, term_stride, parts;
   int threads;
-  std::vector<float> p, b_g;  // padded with zeros to `stride`
+  std::vector<float> p, b_g;  // padded with zeros to their strides
 };
 
 // One sample's real words, in the forms that the inner loops read.
 struct Query {
-  Query(ConstRows word_terms, Range words, int64_t width)
+  Query(const WordGate& op, const Plan& plan, ConstRows word_terms, Range words)
       : count(words.size()),
-        terms(count, width),
-        memory(count * terms.stride()),
-        gates{memory.data(), terms.stride()} {
+        terms(count, op.attention_width),
+        memory(count * plan.stride),
+        gates{memory.data(), plan.stride} {
     terms.fill(word_terms.from(words.begin), count);
     for (int64_t n = 0; n < count; ++n) {
-      copy_row(word_terms[words.begin + n] + width, width, gates[n]);
-      zero_row(gates[n] + width, gates.stride - width);
+      copy_row(word_terms[words.begin + n] + op.attention_width, op.width, gates[n]);
+      zero_row(gates[n] + op.width, gates.stride - op.width);
     }
   }
 
@@ -183,10 +184,10 @@ struct Query {
 
 struct Weights {
   Weights(const WordGate& op, int threads)
-      : w_v(transposed({op.w_v, op.width}), op.width, op.width, op.prepared, threads),
-        w_q(transposed({op.w_q, op.word_width}), op.word_width, op.width, op.prepared, threads),
+      : w_v(transposed({op.w_v, op.width}), op.width, op.attention_width, op.prepared, threads),
+        w_q(transposed({op.w_q, op.word_width}), op.word_width, op.attention_width, op.prepared, threads),
         w_g(transposed({op.w_g, op.word_width}), op.word_width, op.width, op.prepared, threads),
-        b(widened(op.b, op.width)) {}
+        b(widened(op.b, op.attention_width)) {}
 
   Weight w_v, w_q, w_g;
   std::vector<float> b;
@@ -196,8 +197,8 @@ void gate_frames(const WordGate& op, const Plan& plan, int64_t task, ConstRows f
                  ConstRows word_terms, Element* output) {
   const Range own = plan.frames_of(task);
   if (own.size() == 0) return;
-  const Query query(word_terms, plan.words.of(task / plan.parts), op.width);
-  Terms terms(kBlock, op.width);
+  const Query query(op, plan, word_terms, plan.words.of(task / plan.parts));
+  Terms terms(kBlock, op.attention_width);
   const int64_t padded_count = round_up(query.count, kLanes);
   const Scratch scores(kBlock * padded_count), mixture(kBlock * plan.stride);
   std::fill_n(scores.data(), kBlock * padded_count, -kInfinity);
@@ -207,13 +208,13 @@ void gate_frames(const WordGate& op, const Plan& plan, int64_t task, ConstRows f
     const int64_t count = std::min<int64_t>(kBlock, own.end - first);
     terms.fill(frame_terms.from(first), count);
     const auto score = terms.in_range() && query.terms.in_range() ? score_words<true> : score_words<false>;
-    const auto next = [&](auto rows) {
-      return UpcomingRows(rows.from(first + count), std::min<int64_t>(kBlock, own.end - first - count),
-                          op.width, query.count);
+    const auto next = [&](auto rows, int64_t width) {
+      return UpcomingRows(rows.from(first + count), std::min<int64_t>(kBlock, own.end - first - count), width,
+                          query.count);
     };
     score(terms, query.terms, query.count, plan.p.data(), attention,
-          {next(frame_terms), next(plan.frames.pick(op.frames, op.width)),
-           next(plan.frames.pick(output, op.width))});
+          {next(frame_terms, op.attention_width), next(plan.frames.pick(op.frames, op.width), op.width),
+           next(plan.frames.pick(output, op.width), op.width)});
 
     for (int64_t t = 0; t < count; ++t) {
       softmax(attention[t], query.count);
@@ -231,9 +232,9 @@ void gate_frames(const WordGate& op, const Plan& plan, int64_t task, ConstRows f
   }
 }
 
-// One task's sums over its frames, all with the plan's stride.
+// One task's sums over its frames, all with the plan's strides.
 struct TaskSums {
-  Rows word_terms;  // [N, 2 stride]: the gradients of q, then of w_g word
+  Rows word_terms;  // [N, term_stride + stride]: the gradients of q, then of w_g word
   float* p;
   float* b_g;
 };
@@ -310,16 +311,18 @@ void through_scores(const Terms& frames, const Terms& words, int64_t word_count,
 }
 
 // Writes the gradient of a, and the part of the frames' gradient that does not pass through w_v.
-// `grad_terms` has the plan's stride.
+// `grad_terms` has the plan's `term_stride`.
 void differentiate_frames(const WordGate& op, const Plan& plan, int64_t task, const Element* upstream,
                           Element* grad_frames, ElementRows grad_terms, const TaskSums& sums) {
   const Range own = plan.frames_of(task);
   if (own.size() == 0) return;
-  const Query query({op.word_terms, 2 * op.width}, plan.words.of(task / plan.parts), op.width);
-  const int64_t stride = plan.stride;
-  Terms terms(kBlock, op.width);
-  const Scratch memory(kBlock * (stride + 2 * query.count));
-  float *const block = memory.data(), *const attention = block + kBlock * stride;
+  const Query query(op, plan, {op.word_terms, op.attention_width + op.width},
+                    plan.words.of(task / plan.parts));
+  const int64_t stride = plan.stride, widest = std::max(stride, plan.term_stride);
+  const Rows frame_terms{op.frame_terms, op.attention_width};
+  Terms terms(kBlock, op.attention_width);
+  const Scratch memory(kBlock * (widest + 2 * query.count));
+  float *const block = memory.data(), *const attention = block + kBlock * widest;
   float* const grad_scores = attention + kBlock * query.count;
 
   for (int64_t first = own.begin; first < own.end; first += kBlock) {
@@ -343,21 +346,21 @@ void differentiate_frames(const WordGate& op, const Plan& plan, int64_t task, co
       });
     }
     add_column_sums(Rows{block, stride}, count, stride, sums.b_g);
-    through_mixture(query, stride, block, attention, grad_scores, sums.word_terms.from(0, stride));
+    through_mixture(query, stride, block, attention, grad_scores, sums.word_terms.from(0, plan.term_stride));
     through_softmax(query.count, attention, grad_scores);
 
-    terms.fill({op.frame_terms + first * op.width, op.width}, count);
+    terms.fill(frame_terms.from(first), count);
     const auto finish =
         terms.in_range() && query.terms.in_range() ? through_scores<true> : through_scores<false>;
-    const auto next = [&](auto rows) {
-      return UpcomingRows(rows.from(first + count), std::min<int64_t>(kBlock, own.end - first - count),
-                          op.width, stride / kLanes);
+    const auto next = [&](auto rows, int64_t width) {
+      return UpcomingRows(rows.from(first + count), std::min<int64_t>(kBlock, own.end - first - count), width,
+                          plan.term_stride / kLanes);
     };
-    const auto real = [&](auto* data) { return next(plan.frames.pick(data, op.width)); };
+    const auto real = [&](auto* data) { return next(plan.frames.pick(data, op.width), op.width); };
     finish(terms, query.terms, query.count, plan.p.data(), grad_scores, block, sums,
-           {real(op.frames), real(upstream), real(grad_frames), next(Rows{op.frame_terms, op.width}),
-            next(grad_terms)});
-    copy_row(block, count * stride, grad_terms[first]);
+           {real(op.frames), real(upstream), real(grad_frames), next(frame_terms, op.attention_width),
+            next(grad_terms, op.attention_width)});
+    copy_row(block, count * plan.term_stride, grad_terms[first]);
   }
 }
 
@@ -365,22 +368,23 @@ void differentiate_frames(const WordGate& op, const Plan& plan, int64_t task, co
 
 void word_gate_forward(const WordGate& op, Element* output, int threads) {
   const Plan plan(op, threads);
-  const int64_t width = op.width, word_width = op.word_width;
+  const int64_t width = op.width, word_width = op.word_width, attention_width = op.attention_width;
   prefer_huge_pages(output, op.batch * op.frame_count * width);
-  if (op.frame_terms) prefer_huge_pages(op.frame_terms, plan.frames.count() * width);
+  if (op.frame_terms) prefer_huge_pages(op.frame_terms, plan.frames.count() * attention_width);
 
-  const Scratch unsaved(op.word_terms ? 0 : plan.words.count() * 2 * width);
-  const Rows word_terms{op.word_terms ? op.word_terms : unsaved.data(), 2 * width};
-  const auto weights = prepare<Weights>(op, {width, word_width}, threads);
+  const Scratch unsaved(op.word_terms ? 0 : plan.words.count() * (attention_width + width));
+  const Rows word_terms{op.word_terms ? op.word_terms : unsaved.data(), attention_width + width};
+  const auto weights = prepare<Weights>(op, {width, word_width, attention_width}, threads);
   const ConstElementRows words = plan.words.pick(op.words, word_width);
   weights->w_q.apply(words, plan.words.count(), write_into(word_terms, weights->b.data()), threads);
-  weights->w_g.apply(words, plan.words.count(), write_into(word_terms.from(0, width)), threads);
+  weights->w_g.apply(words, plan.words.count(), write_into(word_terms.from(0, attention_width)), threads);
 
-  // At inference each frame's terms wait in its row of the output, if that holds floats.
-  const Scratch waiting(op.frame_terms || kIsFloat32 ? 0 : plan.frames.count() * width);
-  const Rows frame_terms = op.frame_terms ? Rows{op.frame_terms, width}
-                           : kIsFloat32   ? plan.frames.pick(reinterpret_cast<float*>(output), width)
-                                          : Rows{waiting.data(), width};
+  // At inference each frame's terms wait in its row of the output, if they fit there.
+  const bool fit = kIsFloat32 && attention_width <= width;
+  const Scratch waiting(op.frame_terms || fit ? 0 : plan.frames.count() * attention_width);
+  const Rows frame_terms = op.frame_terms ? Rows{op.frame_terms, attention_width}
+                           : fit          ? plan.frames.pick(reinterpret_cast<float*>(output), width)
+                                          : Rows{waiting.data(), attention_width};
   weights->w_v.apply(plan.frames.pick(op.frames, width), plan.frames.count(), write_into(frame_terms),
                      threads);
 
@@ -393,54 +397,58 @@ void word_gate_forward(const WordGate& op, Element* output, int threads) {
 void word_gate_backward(const WordGate& op, const Element* upstream, const WordGateGradients& grads,
                         int threads) {
   const Plan plan(op, threads);
-  const int64_t width = op.width, word_width = op.word_width, stride = plan.stride;
+  const int64_t width = op.width, word_width = op.word_width, attention_width = op.attention_width;
+  const int64_t term_stride = plan.term_stride, both = term_stride + plan.stride;
   const int64_t frame_count = plan.frames.count(), word_count = plan.words.count();
   const int64_t tasks = op.batch * plan.parts;
   if (grads.frames) prefer_huge_pages(grads.frames, op.batch * op.frame_count * width);
 
   // Tasks keep their sums apart, and these are joined in a fixed order.
-  const int64_t part_floats = word_count * 2 * stride;
-  const Scratch per_frame(frame_count * stride), per_word(plan.parts * part_floats),
-      per_task(tasks * 2 * stride);
-  const ElementRows grad_a{per_frame.as<Element>(), stride};
-  const Rows task_sums{per_task.data(), 2 * stride};
-  const Rows grad_q{per_word.data(), 2 * stride}, grad_gates = grad_q.from(0, stride);
+  const int64_t part_floats = word_count * both;
+  const Scratch per_frame(frame_count * term_stride), per_word(plan.parts * part_floats),
+      per_task(tasks * both);
+  const ElementRows grad_a{per_frame.as<Element>(), term_stride};
+  const Rows task_sums{per_task.data(), both};
+  const Rows grad_q{per_word.data(), both}, grad_gates = grad_q.from(0, term_stride);
   parallel_for(plan.threads, tasks, [&](int64_t task) {
     const int64_t sample = task / plan.parts, part = task % plan.parts;
     const Range words = plan.words.of(sample);
     const TaskSums sums{grad_q.from(part * word_count + words.begin), task_sums[task],
-                        task_sums[task] + stride};
-    std::fill_n(sums.word_terms.data, words.size() * 2 * stride, 0.0f);
-    std::fill_n(task_sums[task], 2 * stride, 0.0f);
+                        task_sums[task] + term_stride};
+    std::fill_n(sums.word_terms.data, words.size() * both, 0.0f);
+    std::fill_n(task_sums[task], both, 0.0f);
     if (part == 0 && grads.frames) plan.frames.zero_padding(sample, grads.frames, width);
     if (part == 0 && grads.words) plan.words.zero_padding(sample, grads.words, word_width);
     differentiate_frames(op, plan, task, upstream, grads.frames, grad_a, sums);
   });
   add_column_sums(Rows{per_word.data() + part_floats, part_floats}, plan.parts - 1, part_floats,
                   per_word.data());
-  write_column_sums(task_sums, tasks, width, grads.p);
-  write_column_sums(task_sums.from(0, stride), tasks, width, grads.b_g);
-  write_column_sums(grad_q, word_count, width, grads.b);
+  write_column_sums(task_sums, tasks, attention_width, grads.p);
+  write_column_sums(task_sums.from(0, term_stride), tasks, width, grads.b_g);
+  write_column_sums(grad_q, word_count, attention_width, grads.b);
 
   if (grads.frames) {
-    gemm({frame_count, width, width}, plain(grad_a), plain({op.w_v, width}),
+    gemm({frame_count, width, attention_width}, plain(grad_a), plain({op.w_v, width}),
          add_into(plan.frames.pick(grads.frames, width)), threads);
   }
   if (grads.w_v) {
-    gemm({width, width, frame_count}, transposed(grad_a), plain(plan.frames.pick(op.frames, width)),
+    gemm({attention_width, width, frame_count}, transposed(grad_a), plain(plan.frames.pick(op.frames, width)),
          write_into({grads.w_v, width}), threads);
   }
   if (grads.words) {
-    const Extent extent{word_count, word_width, width};
     const Rows target = plan.words.pick(grads.words, word_width);
-    gemm(extent, plain(grad_q), plain({op.w_q, word_width}), write_into(target), threads);
-    gemm(extent, plain(grad_gates), plain({op.w_g, word_width}), add_into(target), threads);
+    gemm({word_count, word_width, attention_width}, plain(grad_q), plain({op.w_q, word_width}),
+         write_into(target), threads);
+    gemm({word_count, word_width, width}, plain(grad_gates), plain({op.w_g, word_width}), add_into(target),
+         threads);
   }
-  const Extent per_weight{width, word_width, word_count};
   const Operand words = plain(plan.words.pick(op.words, word_width));
-  if (grads.w_q) gemm(per_weight, transposed(grad_q), words, write_into({grads.w_q, word_width}), threads);
+  if (grads.w_q)
+    gemm({attention_width, word_width, word_count}, transposed(grad_q), words,
+         write_into({grads.w_q, word_width}), threads);
   if (grads.w_g)
-    gemm(per_weight, transposed(grad_gates), words, write_into({grads.w_g, word_width}), threads);
+    gemm({width, word_width, word_count}, transposed(grad_gates), words, write_into({grads.w_g, word_width}),
+         threads);
 }
 
 }  // namespace vtgfast::cpu::VTGFAST_TARGET

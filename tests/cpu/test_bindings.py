@@ -15,11 +15,11 @@ def spans(*shape):
     return zeros(shape, shape, dtype=torch.int64) + zeros(shape)
 
 
-GATE = zeros((B, T, D), (B, N, Q), (D, D), (D, Q), D, D, (D, Q), D)
+GATE = zeros((B, T, D), (B, N, Q), (H, D), (H, Q), H, H, (D, Q), D)
 GATE_INPUTS = GATE + zeros((B, T), (B, N), dtype=torch.bool)
-GATE_SAVED = zeros((B, T, D), (B, N, 2 * D), (B, T, N))
+GATE_SAVED = zeros((B, T, H), (B, N, H + D), (B, T, N))
 WEIGHTS = zeros((4 * H, D), (4 * H, H), 4 * H)
-LSTM_INPUTS = [GATE[0], torch.tensor([2, 1]), *[*WEIGHTS, WEIGHTS[2]] * 2, None]
+LSTM_INPUTS = [GATE[0], torch.tensor([2, 1]), *[*WEIGHTS, WEIGHTS[2]] * 2, None, *zeros((2, B, H), (2, B, H))]
 LSTM_RESULTS = zeros((B, T, 2 * H), (2, B, H), (2, B, H))
 LSTM_SAVED = zeros((B, T, 4 * H), (B, T, 4 * H), (B, T, H), (B, T, H))
 SEARCH = zeros((B, T), (B, T)) + zeros((B, T), dtype=torch.bool)
@@ -53,10 +53,13 @@ CALLS = {
     "word_gate_forward": ([GATE_INPUTS, GATE[:1], GATE_SAVED], [None, 1]),
     "word_gate_backward": ([GATE_INPUTS, GATE_SAVED, GATE[:1], GATE], [1]),
     "bilstm_forward": ([LSTM_INPUTS, LSTM_RESULTS, LSTM_SAVED], [None, 1]),
-    "bilstm_backward": ([LSTM_INPUTS, LSTM_SAVED, LSTM_RESULTS, [GATE[0], *WEIGHTS * 2]], [1]),
+    "bilstm_backward": (
+        [LSTM_INPUTS, LSTM_SAVED, LSTM_RESULTS, [GATE[0], *WEIGHTS * 2, *LSTM_RESULTS[1:]]],
+        [1],
+    ),
     "span_argmax": ([SEARCH, spans(B)], [None, True, 1]),
     "span_topk": ([SEARCH, spans(B, K)], [None, True, K, None, 1]),
-    "temporal_nms": ([NMS_INPUTS, [INDICES, SEARCH[0]]], [0.5, False, 1]),
+    "temporal_nms": ([NMS_INPUTS, [INDICES, SEARCH[0]]], [0.5, "hard", 0.5, 1]),
     "codebook_assign_forward": ([CODEBOOK_INPUTS, [INDICES, GATE[0], *LOSSES, COUNTS], CODES], [None, 1]),
     "codebook_assign_backward": ([CODEBOOK_INPUTS, [*CODES, INDICES], [GATE[0], *LOSSES], CODEBOOK], [1]),
     "soft_assign_forward": ([CODEBOOK_INPUTS, GATE[:1], SOFT_SAVED], [1.0, None, 1]),

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 import vtgfast
 from tests.support.processes import assert_passes_alone
 from vtgfast.ops.cudnn.bilstm import bilstm
+from vtgfast.reference.bilstm import bilstm as reference_bilstm
 
 LENGTHS = [4, 0, 7, 1, 7, 3, 6, 2]
 FRAMES = 7
@@ -70,6 +71,19 @@ def test_matches_each_row_alone(device, dtype, tolerance, width, hidden):
         found = problem.with_gradients(outputs)
     assert all(y.dtype == dtype for y in outputs)
     problem.check(found, tolerance)
+
+
+@devices
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_an_initial_state(device, compiled):
+    problem = Problem(device)
+    hx = [torch.randn_like(like).requires_grad_() for like in problem.upstream[1:]]
+    x, lengths, weights = problem.x, problem.lengths, problem.weights
+    run = torch.compile(bilstm, fullgraph=True, backend="aot_eager") if compiled else bilstm
+    found = run(x, lengths, weights, *problem.sizes, 0.0, False, hx)
+    expected = reference_bilstm(x, weights, lengths=lengths, hx=hx)
+    gradients = [torch.autograd.grad(y, [x, *weights, *hx], problem.upstream) for y in (found, expected)]
+    torch.testing.assert_close((found, gradients[0]), (expected, gradients[1]), rtol=1e-4, atol=1e-5)
 
 
 def _tf32_readings():

@@ -53,7 +53,7 @@ def calls(dtype, frames=75, words=15, width=None):
         "normed_linear:hidden": mapped(D, 0, True),
         "span_argmax": (spans, (None, True)),
         "span_topk": (spans, (None, True, 10, 0.5)),
-        "temporal_nms": ([x(32, frames, 2), x(32, frames), mask(frames)], (0.7, "hard")),
+        "temporal_nms": ([x(32, frames, 2), x(32, frames), mask(frames)], (0.7, "hard", 0.5)),
     }
 
 

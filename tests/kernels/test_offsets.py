@@ -42,7 +42,7 @@ def _calls(B, T=256, N=16, D=64, K=64):
         "normed_linear": (mapped, (True, 0.5)),
         "span_argmax": (spans, (9, True)),
         "span_topk": (spans, (9, True, 2, 0.5)),
-        "temporal_nms": ([x(B * D, T, 2), x(B * D, T), None], (0.7, "hard")),
+        "temporal_nms": ([x(B * D, T, 2), x(B * D, T), None], (0.7, "hard", 0.5)),
     }
 
 

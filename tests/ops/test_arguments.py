@@ -32,7 +32,8 @@ WRONG_OPTIONS = {
     "relu": ("yes", None),
     "dropout": (-0.1, 1, math.nan, None),
     "heads": (0, -1, 1.0, None, 5),
-    "method": ("gaussian", None),
+    "method": ("soft", None),
+    "sigma": (0, -1.0, math.inf, math.nan, None),
     "temperature": (0, -1.0, math.inf, math.nan, "1", None),
 }
 

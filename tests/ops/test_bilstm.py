@@ -138,3 +138,32 @@ def test_the_module_compiles(target):
     torch._dynamo.reset()
     compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
     torch.testing.assert_close(compiled(x, lengths), module(x, lengths))
+
+
+@pytest.mark.parametrize("needs", [None, ("h_0",), ("c_0",), ("weight_hh_l0_reverse",), ()], ids=str)
+def test_an_initial_state(target, needs):
+    check(OP, target, state=True, layers=2, needs=needs)
+
+
+@only(lambda target: target.backend == "cpu")
+def test_an_initial_state_on_four_threads(target):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(4)
+    try:
+        check(OP, target, **OP.threaded, state=True)
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_the_module_takes_a_state_as_pytorchs_does():
+    theirs, ours = torch_lstm(8, 4, 2), vtgfast.nn.BiLSTM(8, 4, 2)
+    ours.load_state_dict(theirs.state_dict())
+    x, state = torch.randn(2, 5, 8), tuple(torch.randn(2, 4, 2, 4))
+    for module in (ours, vtgfast.nn.freeze(ours)):
+        for found in (module(x, state), module(x, hx=state), module(x, (5, 5), hx=list(state))):
+            torch.testing.assert_close(found, theirs(x, state))
+        assert all(map(torch.equal, module(x, [0, 0], hx=state)[1], state))
+        with pytest.raises(ValueError, match=r"c_0 must have shape \[4, 2, 4\]"):
+            module(x, (state[0], state[1][:2]))
+        with pytest.raises(TypeError, match="hx, the initial state, must be a pair"):
+            module(x, hx=state[0])

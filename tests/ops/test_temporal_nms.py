@@ -1,8 +1,10 @@
+from math import exp
+
 import pytest
 import torch
 
 import vtgfast
-from tests.support.contract import SelectionContract, on
+from tests.support.contract import SelectionContract, check, on
 from tests.support.gpu import OnGpu
 from tests.support.integration import Integration
 from tests.support.ops.temporal_nms import OP
@@ -24,13 +26,21 @@ SCORES = [[0.9, 0.8, 0.1, 0.5]]
         ({"iou": 0.8}, [0, 3, 2, 1], [0.9, 0.5, 0.1, 0]),
         ({"iou": 0.81}, [0, 1, 3, 2], [0.9, 0.8, 0.5, 0.1]),
         ({"method": "linear"}, [0, 3, 1, 2], [0.9, 0.5 * 0.8, 0.8 * 0.2 * 0.75, 0.1]),
+        ({"method": "gaussian"}, [0, 3, 1, 2], [0.9, 0.5 * exp(-0.08), 0.8 * exp(-1.28 - 0.125), 0.1]),
+        ({"method": "gaussian", "sigma": 1e-99}, [0, 2, 1, 3], [0.9, 0.1, 0, 0]),
     ],
-    ids=["default", "on_the_threshold", "below_it", "linear"],
+    ids=["default", "on_the_threshold", "below_it", "linear", "gaussian", "narrow_gaussian"],
 )
 def test_worked_example(target, options, order, scores):
     result = vtgfast.temporal_nms(*on(target, WINDOWS, SCORES), **options)
     assert result.order.tolist() == [order]
     assert result.scores[0].tolist() == pytest.approx(scores, rel=1e-5)
+
+
+@pytest.mark.parametrize(("M", "values", "sigma"), [(70, "positive", 0.5), (19, "signed", 0.1)])
+def test_gaussian(target, M, values, sigma):
+    """Not among the random cases: between scores that nearly tie, the last bit of exp would decide."""
+    check(OP, target, B=2, M=M, values=values, method="gaussian", sigma=sigma)
 
 
 def test_a_masked_window_suppresses_nothing_and_comes_last(target):
@@ -50,7 +60,7 @@ def test_half_scores_do_not_round_the_times(target):
     assert vtgfast.temporal_nms(windows, scores.bfloat16(), iou=0.0001).scores.tolist() == [[0.5, 0.25]]
 
 
-@pytest.mark.parametrize("method", ["hard", "linear"])
+@pytest.mark.parametrize("method", ["hard", "linear", "gaussian"])
 def test_nan_on_real_windows_still_ranks_each_once(target, method):
     windows, scores = on(target, WINDOWS, SCORES)
     windows[0, 1, 0] = scores[0, 2] = torch.nan

@@ -68,3 +68,9 @@ def test_the_module_applies_its_weights(target):
     scores = module.score(torch.tanh(module.frame(frames)[:, :, None] + module.word(words)[:, None]))
     expected = frames * module.gate(scores[..., 0].softmax(-1) @ words).sigmoid()
     torch.testing.assert_close(module(frames, words), expected)
+
+
+@pytest.mark.parametrize(("D", "A"), [(40, 9), (9, 40), (9, 0)])
+def test_the_attention_may_have_another_width(target, D, A):
+    check(OP, target, D=D, A=A)
+    check(OP, target, D=D, A=A, needs=(), gate_bias=False)

@@ -1,10 +1,17 @@
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vtgfast.ops import checks
 from vtgfast.ops.bilstm import bilstm, weight_shapes
+
+State = tuple[Tensor, Tensor]
+
+
+def is_state(argument: object) -> bool:
+    return isinstance(argument, list | tuple) and any(isinstance(x, Tensor) and x.dim() for x in argument[:1])
 
 
 class BiLSTM(torch.nn.Module):
@@ -31,9 +38,17 @@ class BiLSTM(torch.nn.Module):
             torch.nn.init.uniform_(weight, -bound, bound)
 
     def forward(
-        self, x: Tensor, lengths: Tensor | Sequence[int] | None = None, *, source: Tensor | None = None
-    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        self,
+        x: Tensor,
+        lengths: Tensor | Sequence[int] | State | None = None,
+        *,
+        source: Tensor | None = None,
+        hx: State | None = None,
+    ) -> tuple[Tensor, State]:
         """`output, (h_n, c_n)`. Lengths come in any order, and a length of 0 gives zeros.
+
+        `hx` is the initial `(h_0, c_0)`, shaped like the results. As in `torch.nn.LSTM`, it may also come
+        second. A length of 0 then gives it back.
 
         Shapes: x [B, T, input_size]; lengths [B]; output [B, T, 2 * hidden_size], zero in the padding;
         h_n and c_n [2 * num_layers, B, hidden_size].
@@ -41,15 +56,19 @@ class BiLSTM(torch.nn.Module):
         With `source` [B, T], the input is `x.flatten(0, 1)[source]`, and x may have another batch and length.
         On a CPU, a frame that is named several times is multiplied by the first layer's weights once.
         """
+        given: Any = lengths
+        if hx is None and is_state(lengths):
+            given, hx = None, given
         output, h_n, c_n = bilstm(
             x,
-            lengths,
+            given,
             self._weights(),
             self.input_size,
             self.hidden_size,
             self.dropout,
             self.training,
             source,
+            hx,
         )
         return output, (h_n, c_n)
 

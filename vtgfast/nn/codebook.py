@@ -1,6 +1,7 @@
 import torch
 from torch import Tensor
 
+from vtgfast.nn.layers import is_plain_linear
 from vtgfast.ops import checks
 from vtgfast.ops.codebook_assign import codebook_assign
 from vtgfast.ops.soft_assign import soft_assign
@@ -27,11 +28,16 @@ class Codebook(torch.nn.Module):
         checks.at_least_one("codes", codes)
         checks.at_least_one("width", width)
         self.straight_through = straight_through
-        self.codebook = torch.nn.Parameter(torch.randn(codes, width), requires_grad=dynamic)
+        self.codebook = torch.nn.Parameter(torch.empty(codes, width), requires_grad=dynamic)
+        self.reset_parameters()
         self.projector = torch.nn.Linear(width, width) if projector else None
 
+    def reset_parameters(self) -> None:
+        """Draw the codes anew. As in PyTorch, the projector is reset by its own method."""
+        torch.nn.init.normal_(self.codebook)
+
     def forward(self, z: Tensor, mask: Tensor | None = None) -> Assignment:
-        found = codebook_assign(z, self.codebook, *self._projection(), mask=mask)
+        found = codebook_assign(z, *self._weights(), mask=mask)
         if not self.straight_through:
             return found
         # Exactly zero, unlike the rounding that z + (quantized - z) would leave.
@@ -40,7 +46,7 @@ class Codebook(torch.nn.Module):
 
     def mix(self, z: Tensor, mask: Tensor | None = None, *, temperature: float = 1.0) -> Tensor:
         """The codes weighted by their nearness to each frame, as `soft_assign` gives them."""
-        return soft_assign(z, self.codebook, *self._projection(), temperature=temperature, mask=mask)
+        return soft_assign(z, *self._weights(), temperature=temperature, mask=mask)
 
     @torch.no_grad()
     def fit(self, points: Tensor, iterations: int = 10) -> None:
@@ -59,5 +65,10 @@ class Codebook(torch.nn.Module):
                 centres = torch.where(counts > 0, sums / counts, centres)
         self.codebook[: len(centres)] = centres
 
-    def _projection(self) -> tuple[Tensor | None, Tensor | None]:
-        return (None, None) if self.projector is None else (self.projector.weight, self.projector.bias)
+    def _weights(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The ops' `codebook`, `weight` and `bias`. A projector that is no plain layer is called here."""
+        if (projector := self.projector) is None:
+            return self.codebook, None, None
+        if is_plain_linear(projector):
+            return self.codebook, projector.weight, projector.bias
+        return projector(self.codebook), None, None

@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from vtgfast.nn.bilstm import BiLSTM
+from vtgfast.nn.bilstm import BiLSTM, State, is_state
 from vtgfast.nn.codebook import Codebook
 from vtgfast.nn.conv_pyramid import ConvPyramid
+from vtgfast.nn.layers import is_plain_linear
 from vtgfast.nn.word_gate import WordGate
 from vtgfast.ops import checks
 from vtgfast.ops.bilstm import check_source
@@ -51,9 +52,8 @@ class FrozenWordGate(WordGate):
     def forward(
         self, frames: Tensor, words: Tensor, frame_mask: Tensor | None = None, word_mask: Tensor | None = None
     ) -> Tensor:
-        if can_run("word_gate", frames):
-            weights = self._weights()
-            width, word_width = weights[1].shape
+        if can_run("word_gate", frames) and (weights := self._weights()):
+            width, word_width = weights[4].shape
             frames = checks.features("frames", frames, ("B", "T", width))
             words = checks.features("words", words, (frames.shape[0], "N", word_width), frames)
             masks = checks.mask("frame_mask", frame_mask, frames), checks.mask("word_mask", word_mask, words)
@@ -69,10 +69,20 @@ class FrozenBiLSTM(BiLSTM):
         return ["bilstm"] * self.num_layers
 
     def forward(
-        self, x: Tensor, lengths: Tensor | Sequence[int] | None = None, *, source: Tensor | None = None
-    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        found = self._run(x, lengths, source) if can_run("bilstm", x) and not self.training else None
-        return found or super().forward(x, lengths, source=source)
+        self,
+        x: Tensor,
+        lengths: Tensor | Sequence[int] | State | None = None,
+        *,
+        source: Tensor | None = None,
+        hx: State | None = None,
+    ) -> tuple[Tensor, State]:
+        from_zeros = hx is None and not is_state(lengths)
+        found = (
+            self._run(x, lengths, source)
+            if can_run("bilstm", x) and from_zeros and not self.training
+            else None
+        )
+        return found or super().forward(x, lengths, source=source, hx=hx)
 
     def _run(
         self, x: Tensor, lengths: object, source: Tensor | None
@@ -83,7 +93,7 @@ class FrozenBiLSTM(BiLSTM):
         weights, states = self._weights(), []
         for layer, prepared in enumerate(self._prepared):
             own = weights[layer * WEIGHTS_PER_LAYER : (layer + 1) * WEIGHTS_PER_LAYER]
-            if not (found := prepared.run((x, checked), own, (None if layer else source,))):
+            if not (found := prepared.run((x, checked), own, (None if layer else source, None, None))):
                 return None
             x = found[0]
             states.append(found[1:])
@@ -107,7 +117,9 @@ class FrozenCodebook(Codebook):
         return found[0] if found else super().mix(z, mask, temperature=temperature)
 
     def _run(self, op: int, z: Tensor, mask: Tensor | None, *options: float) -> Sequence[Tensor] | None:
-        weights = self.codebook, *self._projection()
+        if not (self.projector is None or is_plain_linear(self.projector)):
+            return None
+        weights = self._weights()
         z = checks.features(
             "z", z, ("B", "T", weights[0].shape[1] if weights[1] is None else len(weights[1]))
         )
@@ -121,8 +133,7 @@ class FrozenConvPyramid(ConvPyramid):
         return ["conv_pyramid"]
 
     def forward(self, x: Tensor, lengths: Tensor | None = None) -> Pyramid:
-        if can_run("conv_pyramid", x):
-            levels = self._levels()
+        if can_run("conv_pyramid", x) and (levels := self._levels()):
             weights = [weight for level in levels for stage in level for weight in stage]
             x = checks.features("x", x, ("B", "T", weights[0].shape[0] if weights else "D"))
             depths = tuple([len(level) for level in levels])

@@ -58,8 +58,15 @@ def use_backend(name: str) -> Iterator[None]:
         request.name = previous
 
 
+def transforming() -> bool:
+    """Whether this is inside a transform of `torch.func`, which can see into the references alone."""
+    return torch._C._are_functorch_transforms_active()
+
+
 def requested() -> str | None:
     """What an op passes on for `choose`. For a compiler, what else decides the choice follows an @."""
+    if transforming():
+        return "reference"
     if not torch.compiler.is_compiling():
         return request.name
     return f"{request.name or ''}@{os.environ.get('VTGFAST_BACKEND', '')}@{BUILD_ID}"

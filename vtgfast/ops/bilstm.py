@@ -33,6 +33,7 @@ def bilstm(
     dropout: float,
     training: bool,
     source: Tensor | None = None,
+    hx: object = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`output, h_n, c_n` for `vtgfast.nn.BiLSTM`; `weights` is in the order of `weight_shapes`."""
     x = checks.features("x", x, ("B", "T", input_size))
@@ -48,7 +49,18 @@ def bilstm(
         source = check_source(source, x)
     checked = checks.lengths("lengths", lengths, x if source is None else source)
     rate = checks.fraction("dropout", dropout)
-    return _bilstm(x, checked, weights, rate, training, backends.requested(), source)
+    shape = (len(weights) // 4, (x if source is None else source).shape[0], hidden_size)
+    return _bilstm(
+        x, checked, weights, rate, training, backends.requested(), source, *_check_state(hx, shape, x)
+    )
+
+
+def _check_state(hx: object, shape: tuple[int, ...], x: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    if hx is None:
+        return None, None
+    if not isinstance(hx, list | tuple) or len(hx) != 2:
+        raise TypeError("hx, the initial state, must be a pair of tensors: (h_0, c_0)")
+    return checks.features("h_0", hx[0], shape, x), checks.features("c_0", hx[1], shape, x)
 
 
 def check_source(source: object, x: Tensor) -> Tensor:
@@ -59,15 +71,17 @@ def check_source(source: object, x: Tensor) -> Tensor:
         return checked.long()
     if rows == 0:
         raise ValueError("source names frames, but x has none")
-    if not checked.is_cpu or type(checked) is not Tensor or torch.compiler.is_compiling():
-        return checked.long().clamp(0, rows - 1)  # looking would stall the device
+    if not checks.is_readable(checked):
+        return checked.long().clamp(0, rows - 1)
     checks.within("source", checked, rows - 1)
     return checked.long()
 
 
 def _reference(*inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
-    x, lengths, *weights, source = inputs
-    return reference_bilstm(x, weights, lengths=lengths, source=source)
+    x, lengths, *weights, source, h_0, c_0 = inputs
+    return reference_bilstm(
+        x, weights, lengths=lengths, source=source, hx=None if h_0 is None else (h_0, c_0)
+    )
 
 
 _LAYER = FusedOp("bilstm", _reference)
@@ -75,7 +89,7 @@ _LAYER = FusedOp("bilstm", _reference)
 
 @public_op(
     "bilstm(Tensor x, Tensor? lengths, Tensor[] weights, float dropout, bool training, str? backend, "
-    "Tensor? source=None) -> (Tensor, Tensor, Tensor)"
+    "Tensor? source=None, Tensor? h_0=None, Tensor? c_0=None) -> (Tensor, Tensor, Tensor)"
 )
 def _bilstm(
     x: Tensor,
@@ -85,13 +99,16 @@ def _bilstm(
     training: bool,
     backend: Any,
     source: Tensor | None = None,
+    h_0: Tensor | None = None,
+    c_0: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
+    hx = () if h_0 is None or c_0 is None else (h_0, c_0)
     if source is not None and not x.is_cpu:  # only the CPU's kernel shares work between equal frames
         x, source = gather_frames(x, source), None
     num_layers = len(weights) // WEIGHTS_PER_LAYER
     if x.is_cuda and x.numel() and backends.choose("bilstm", x.device, x.dtype, backend) == "cudnn":
         cudnn = importlib.import_module("vtgfast.ops.cudnn.bilstm")
-        return cudnn.bilstm(x, lengths, weights, weights[1].shape[1], num_layers, dropout, training)
+        return cudnn.bilstm(x, lengths, weights, weights[1].shape[1], num_layers, dropout, training, hx)
 
     last_h, last_c = [], []
     for layer in range(num_layers):
@@ -99,7 +116,8 @@ def _bilstm(
             x = F.dropout(x, dropout, training)
         own = weights[layer * WEIGHTS_PER_LAYER : (layer + 1) * WEIGHTS_PER_LAYER]
         own = [w if w.dtype == x.dtype else w.to(x.dtype) for w in own]
-        x, h, c = _LAYER(backend, [x, lengths, *own, None if layer else source])
+        initial: list[Any] = [state[2 * layer : 2 * layer + 2] for state in hx] or [None, None]
+        x, h, c = _LAYER(backend, [x, lengths, *own, None if layer else source, *initial])
         last_h.append(h)
         last_c.append(c)
     return (x, h, c) if num_layers == 1 else (x, torch.cat(last_h), torch.cat(last_c))

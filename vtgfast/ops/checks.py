@@ -101,9 +101,16 @@ def lengths(name: str, value: object, like: Tensor) -> Tensor | None:
     checked = tensor(name, value, (like.shape[0],), None if on_cpu else like)
     if checked.dtype not in _INTEGERS:
         raise TypeError(f"{name} must hold integers, not {checked.dtype}")
-    if on_cpu and type(checked) is Tensor and not torch.compiler.is_compiling():
+    if is_readable(checked):
         within(name, checked, like.shape[1])
     return checked.long()
+
+
+def is_readable(values: Tensor) -> bool:
+    """Whether Python may look at the values: that stalls no device, and no tracer or `vmap` hides them."""
+    if not values.is_cpu or type(values) is not Tensor or torch.compiler.is_compiling():
+        return False
+    return not torch._C._are_functorch_transforms_active()
 
 
 def within(name: str, values: Tensor, highest: int) -> None:

@@ -139,7 +139,8 @@ def public_op(schema: str) -> Callable[[Callable[..., Any]], Any]:
         registered = getattr(torch.ops.vtgfast, name).default
 
         def call(*arguments: Any) -> Any:
-            return (function if shortcut.unobserved(arguments) else registered)(*arguments)
+            direct = shortcut.unobserved(arguments) or backends.transforming()
+            return (function if direct else registered)(*arguments)
 
         return call
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vtgfast.ops import backends
 from vtgfast.ops.overrides import Override
 
 # Not thread-local: a GPU's backward pass runs on autograd's own thread.
@@ -49,7 +50,7 @@ def around(
     op: str, function: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor | None]
 ) -> Sequence[Tensor]:
     """`function(*inputs)`, for an op made of PyTorch's own, with a range around each of its passes."""
-    if not on or torch.compiler.is_compiling():
+    if not on or torch.compiler.is_compiling() or backends.transforming():
         return function(*inputs)
     with named(f"{op}.forward"):
         if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):

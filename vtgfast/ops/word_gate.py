@@ -1,10 +1,13 @@
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional as F
 
 from vtgfast import reference
 from vtgfast.ops import backends, checks
 from vtgfast.ops.fused import FusedOp, public_op
+
+_ONE_WIDTH = ("triton", "cuda")  # whose kernels take the attention to be as wide as the frames
 
 
 def word_gate(
@@ -25,20 +28,21 @@ def word_gate(
     The attention is the softmax over words of `p . tanh(w_v frame + w_q word + b)`. With no real word,
     c is 0.
 
-    Shapes: frames and the result [B, T, D]; words [B, N, Dq]; w_v [D, D]; w_q, w_g [D, Dq];
-    b, p, b_g [D]; frame_mask [B, T] and word_mask [B, N], true on real positions.
+    Shapes: frames and the result [B, T, D]; words [B, N, Dq]; w_v [A, D]; w_q [A, Dq]; b, p [A];
+    w_g [D, Dq]; b_g [D]; frame_mask [B, T] and word_mask [B, N], true on real positions.
     """
     frames = checks.features("frames", frames, ("B", "T", "D"))
     batch, _, width = frames.shape
     words = checks.features("words", words, (batch, "N", "Dq"), frames)
-    word_width = words.shape[2]
+    w_v = checks.features("w_v", w_v, ("A", width), frames)
+    word_width, attention_width = words.shape[2], w_v.shape[0]
     return _word_gate(
         frames,
         words,
-        checks.features("w_v", w_v, (width, width), frames),
-        checks.features("w_q", w_q, (width, word_width), frames),
-        checks.features("b", b, (width,), frames),
-        checks.features("p", p, (width,), frames),
+        w_v,
+        checks.features("w_q", w_q, (attention_width, word_width), frames),
+        checks.features("b", b, (attention_width,), frames),
+        checks.features("p", p, (attention_width,), frames),
         checks.features("w_g", w_g, (width, word_width), frames),
         checks.optional_features("b_g", b_g, (width,), frames),
         checks.mask("frame_mask", frame_mask, frames),
@@ -61,4 +65,21 @@ _FUSED = FusedOp("word_gate", _reference)
 )
 def _word_gate(*arguments: Any) -> Tensor:
     *inputs, backend = arguments
-    return _FUSED(backend, inputs)[0]
+    frames, (attention_width, width) = inputs[0], inputs[2].shape
+    if (
+        attention_width == width
+        or backends.choose("word_gate", frames.device, frames.dtype, backend) not in _ONE_WIDTH
+    ):
+        return _FUSED(backend, inputs)[0]
+    return _FUSED(backend, _at_one_width(*inputs))[0][:, :, :width].contiguous()
+
+
+def _at_one_width(frames: Tensor, words: Tensor, w_v: Tensor, *others: Any) -> list[Tensor | None]:
+    """The inputs with zero channels added to the narrower side, which changes no score and no gate."""
+    width = max(w_v.shape)
+
+    def padded(x: Tensor, axis: int) -> Tensor:
+        return F.pad(x, (0, 0) * (x.dim() - 1 - axis) + (0, width - x.shape[axis]))
+
+    weights = [x if x is None else padded(x, 0) for x in (padded(w_v, 1), *others[:5])]
+    return [padded(frames, 2), words, *weights, *others[5:]]

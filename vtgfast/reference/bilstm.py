@@ -17,11 +17,13 @@ def bilstm(
     dropout: float = 0.0,
     training: bool = False,
     source: Tensor | None = None,
+    hx: Sequence[Tensor] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`output, h_n, c_n` of a bidirectional LSTM over the first `lengths[b]` frames of each row.
 
     `weights` is in `torch.nn.LSTM`'s order: for each layer and direction, w_ih, w_hh, b_ih, b_hh.
     With `source` [B, T], frame t of row b is `x.flatten(0, 1)[source[b, t]]`.
+    `hx` is the initial h and c, each [2 layers, B, H].
     """
     if source is not None:
         x = gather_frames(x, source)
@@ -32,8 +34,12 @@ def bilstm(
     for first in range(0, len(weights), WEIGHTS_PER_LAYER):
         if first:
             x = F.dropout(x, dropout, training)
-        ahead = _one_way(x, mask, *weights[first : first + 4], reverse=False)
-        back = _one_way(x, mask, *weights[first + 4 : first + 8], reverse=True)
+        ahead, back = (
+            _one_way(
+                x, mask, weights[at : at + 4], [state[at // 4] for state in hx or ()], reverse=at > first
+            )
+            for at in (first, first + 4)
+        )
         x = torch.cat([ahead[0], back[0]], -1).to(x.dtype)
         last_h += [ahead[1], back[1]]
         last_c += [ahead[2], back[2]]
@@ -46,15 +52,16 @@ def gather_frames(x: Tensor, source: Tensor) -> Tensor:
 
 
 def _one_way(
-    x: Tensor, mask: Tensor | None, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor, b_hh: Tensor, *, reverse: bool
+    x: Tensor, mask: Tensor | None, weights: Sequence[Tensor], initial: Sequence[Tensor], *, reverse: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
+    w_ih, w_hh, b_ih, b_hh = weights
     projected = linear(zero_padding(x, mask), w_ih, widen(b_ih) + widen(b_hh))  # [B, T, 4H]
     w_hh = widen(w_hh)
     steps = list(zip(projected.unbind(1), real_positions(x, mask)[..., None].unbind(1), strict=True))
 
     # Zeros that depend on every input, so that each has a gradient even with no frames.
     nothing = (projected[:, :0] @ w_hh).sum(1)
-    h = c = nothing
+    h, c = [nothing + state for state in initial] or (nothing, nothing)
     states = []
     for gates, real in reversed(steps) if reverse else steps:
         i, f, g, o = (gates + F.linear(h, w_hh)).chunk(4, -1)

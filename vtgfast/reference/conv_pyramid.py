@@ -1,4 +1,5 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,17 +22,25 @@ def _halve(x: Tensor, stage: Stage) -> Tensor:
 
 def conv_pyramid(x: Tensor, levels: Levels, *, lengths: Tensor | None = None) -> Pyramid:
     """Build each level from `x`, and join them along time."""
+    features, mask, sizes = build_pyramid(widen(x), levels, lengths, _halve)
+    return Pyramid(features.to(x.dtype), mask, sizes)
+
+
+def build_pyramid(
+    x: Tensor, levels: Any, lengths: Tensor | None, halve: Callable[[Tensor, Any], Tensor]
+) -> Pyramid:
+    """`halve(level, stage)` runs one stage."""
     batch, frames, _ = x.shape
     if lengths is None:
         lengths = torch.full((batch,), frames, device=x.device)
     positions = torch.arange(frames, device=x.device)
-    video = widen(zero_padding(x, positions < lengths[:, None]))
+    video = zero_padding(x, positions < lengths[:, None])
 
     features, masks = [], []
     for stages in levels:
         level = video if stages else video.relu()
         for stage in stages:
-            level = _halve(level, stage)
+            level = halve(level, stage)
         real = positions[: level.shape[1]] < lengths[:, None] // 2 ** len(stages)
         features.append(zero_padding(level, real))
         masks.append(real)

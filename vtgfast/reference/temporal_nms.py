@@ -11,6 +11,7 @@ def temporal_nms(
     *,
     iou: float = 0.7,
     method: str = "hard",
+    sigma: float = 0.5,
     mask: Tensor | None = None,
 ) -> Ranking:
     """Take the best remaining window, rescore the others, repeat; then sort by final score."""
@@ -27,7 +28,10 @@ def temporal_nms(
         overlap = (torch.minimum(ends, end) - torch.maximum(starts, start)).clamp(min=0)
         union = (ends - starts) + (end - start) - overlap
         ratio = torch.where(union > 0, overlap / union, 0).to(scores.dtype)
-        rescored = scores.masked_fill(ratio >= iou, 0) if method == "hard" else scores * (1 - ratio)
+        if method == "hard":
+            rescored = scores.masked_fill(ratio >= iou, 0)
+        else:
+            rescored = scores * (1 - ratio if method == "linear" else (-ratio.square() / sigma).exp())
         scores = torch.where(remaining, rescored, scores)
 
     order = _rank(scores, real)

@@ -20,7 +20,7 @@ def word_gate(
     """Gate each frame, channel by channel, with the words that it attends to."""
     video = widen(zero_padding(frames, frame_mask))
     text = widen(zero_padding(words, word_mask))
-    hidden = torch.tanh(linear(video, w_v)[:, :, None] + linear(text, w_q, b)[:, None])  # [B, T, N, D]
+    hidden = torch.tanh(linear(video, w_v)[:, :, None] + linear(text, w_q, b)[:, None])  # [B, T, N, A]
     scores = hidden @ widen(p)
 
     # A query with no real word attends to its padding, which is zero by now.

@@ -9,7 +9,7 @@ from tests.support.op import Op
 from tests.support.strategies import BATCHES, EDGES
 
 
-def _final_scores(windows, scores, iou, method):
+def _final_scores(windows, scores, iou, method, sigma):
     """Greedy suppression of one sample's real windows, in the precision of the arrays."""
     scores, waiting = scores.copy(), np.arange(len(scores))
     while len(waiting):
@@ -22,13 +22,21 @@ def _final_scores(windows, scores, iou, method):
         if method == "hard":
             scores[waiting] = np.where(ratio >= ratio.dtype.type(iou), 0, scores[waiting])
         else:
-            scores[waiting] *= 1 - ratio
+            scores[waiting] *= 1 - ratio if method == "linear" else np.exp(-(ratio**2) / sigma)
     return scores
 
 
 class TemporalNms(Op):
     name = "temporal_nms"
-    defaults: ClassVar = {"B": 3, "M": 19, "mask": "holes", "values": "grid", "iou": 0.5, "method": "hard"}
+    defaults: ClassVar = {
+        "B": 3,
+        "M": 19,
+        "mask": "holes",
+        "values": "grid",
+        "iou": 0.5,
+        "method": "hard",
+        "sigma": 0.5,
+    }
     gpu_variants: ClassVar = {
         "hard": {"mask": "holes", "method": "hard"},
         "linear": {"mask": None, "method": "linear"},
@@ -75,7 +83,7 @@ class TemporalNms(Op):
             given = (case.inputs[name][i].to(wide).numpy()[real] for name in ("windows", "scores"))
             final = _final_scores(*given, **case.options)
             ranks, missing = np.argsort(-final, kind="stable"), len(found) - len(real)
-            # Every step is one correctly rounded operation, so near ties fall the same way.
+            # But for exp, every step is one correctly rounded operation, so near ties fall the same way.
             assert found_order == real[ranks].tolist() + [-1] * missing, where
             np.testing.assert_allclose(found, np.pad(final[ranks], (0, missing)), 1e-5, 1e-37, err_msg=where)
 

@@ -12,7 +12,7 @@ from tests.support.strategies import BATCHES, EDGES, WIDTHS
 class WordGate(DifferentiableOp):
     name = "word_gate"
     defaults: ClassVar = {
-        **{"B": 3, "T": 19, "N": 7, "D": 40, "Dq": 24},
+        **{"B": 3, "T": 19, "N": 7, "D": 40, "Dq": 24, "A": None},
         **{"frame_mask": "holes", "word_mask": "holes", "gate_bias": True, "cancelling": False},
     }
     gpu_variants: ClassVar = {
@@ -28,14 +28,15 @@ class WordGate(DifferentiableOp):
     }
     batched = ("frames", "words", "frame_mask", "word_mask", "output")
 
-    def build(self, random, B, T, N, D, Dq, frame_mask, word_mask, gate_bias, cancelling, scale):
+    def build(self, random, B, T, N, D, Dq, A, frame_mask, word_mask, gate_bias, cancelling, scale):
+        A = D if A is None else A
         inputs = present(
             frames=random.normal(B, T, D, scale=scale),
             words=random.normal(B, N, Dq, scale=scale),
-            w_v=random.weight(D, D),
-            w_q=random.weight(D, Dq),
-            b=random.normal(D, scale=0.5),
-            p=random.normal(D, scale=2 / max(D, 1) ** 0.5),
+            w_v=random.weight(A, D),
+            w_q=random.weight(A, Dq),
+            b=random.normal(A, scale=0.5),
+            p=random.normal(A, scale=2 / max(A, 1) ** 0.5),
             w_g=random.weight(D, Dq),
             b_g=random.normal(D, scale=0.5) if gate_bias else None,
         )
@@ -63,8 +64,10 @@ class WordGate(DifferentiableOp):
         budget = 4e7 if target.on_gpu else 1.5e6
         axes = {"B": BATCHES, "T": EDGES, "N": (9, *EDGES[:-3]), "D": WIDTHS, "Dq": WIDTHS}
         sizes = strategies.sizes(pinned, budget, cost, **axes)
+        # On a GPU another width would cost another compilation.
+        others = (None, 1, 17, 70, None) if target.backend in ("cpu", "reference") else (None,)
         return strategies.recipes(
-            target, pinned, sizes, frame_mask=MASKS, word_mask=MASKS, gate_bias=(True, False)
+            target, pinned, sizes, frame_mask=MASKS, word_mask=MASKS, gate_bias=(True, False), A=others
         )
 
     def plain(self, tensors, case, found):

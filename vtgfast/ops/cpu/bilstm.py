@@ -1,4 +1,4 @@
-"""One layer. The inputs are x, lengths, w_ih, w_hh, b_ih, b_hh for each direction, and source."""
+"""One layer. The inputs are x, lengths, w_ih, w_hh, b_ih, b_hh for each direction, source, h_0 and c_0."""
 
 from typing import Any
 
@@ -25,11 +25,11 @@ def forward(inputs: Tensors, outputs: list[Tensor], saved: list[Tensor]) -> None
 
 def backward(inputs: Any, saved: list[Tensor], grads: Tensors, needs: list[bool]) -> Tensors:
     # A direction's two biases have the same gradient, which the kernel finds once.
-    x, *weights = run_backward(
+    x, *weights, h_0, c_0 = run_backward(
         "bilstm",
         (inputs, saved, grads),
-        [inputs[0], *inputs[2:5], *inputs[6:9]],
-        [needs[0], *needs[2:4], any(needs[4:6]), *needs[6:8], any(needs[8:10])],
+        [inputs[0], *inputs[2:5], *inputs[6:9], *inputs[11:]],
+        [needs[0], *needs[2:4], any(needs[4:6]), *needs[6:8], any(needs[8:10]), *needs[11:]],
     )
     ahead, back = (bias if bias is None else bias.clone() for bias in (weights[2], weights[5]))
-    return [x, None, *weights[:3], ahead, *weights[3:], back, None]
+    return [x, None, *weights[:3], ahead, *weights[3:], back, None, h_0, c_0]

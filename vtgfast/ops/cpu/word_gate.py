@@ -12,9 +12,9 @@ def allocate(inputs: Any, training: bool) -> tuple[list[Tensor], list[Tensor]]:
     outputs = [frames.new_empty(frames.shape)]
     if not training:
         return outputs, []
-    (batch, frame_count, width), word_count = frames.shape, words.shape[1]
+    (batch, frame_count, width), word_count, terms = frames.shape, words.shape[1], inputs[2].shape[0]
     # The frames' terms, the words' two terms, and the attention.
-    shapes = (batch, frame_count, width), (batch, word_count, 2 * width), (batch, frame_count, word_count)
+    shapes = (batch, frame_count, terms), (batch, word_count, terms + width), (batch, frame_count, word_count)
     return outputs, [frames.new_empty(shape, dtype=torch.float32) for shape in shapes]
 
 

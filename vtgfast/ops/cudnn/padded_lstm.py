@@ -11,26 +11,27 @@ from torch._subclasses.fake_tensor import is_fake
 from vtgfast.ops.cudnn.precision import without_tf32
 
 
-def padded_lstm(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """`output` [T, B, H] and `c_n` [1, B, H], for x [T, B, D] and a zero state.
+def padded_lstm(x: Tensor, weights: Sequence[Tensor], c_0: Tensor) -> tuple[Tensor, Tensor]:
+    """`output` [T, B, H] and `c_n` [1, B, H], for x [T, B, D] and an initial h of zeros.
 
     `weights` is `(w_ih, w_hh, b_ih, b_hh)`, in any float dtype.
     """
     flat = torch.cat([w.flatten() for w in weights]).to(x.dtype)  # given them apart, cuDNN warns and copies
-    return (_opaque if is_traced(x) else _run)(x, flat, weights[1].shape[1])
+    return (_opaque if is_traced(x) else _run)(x, flat, c_0)
 
 
 def is_traced(x: Tensor) -> bool:
     return torch.compiler.is_compiling() or is_fake(x)
 
 
-def _run(x: Tensor, flat: Tensor, hidden: int) -> tuple[Tensor, Tensor]:
-    (frames, batch, width), gates = x.shape, 4 * hidden
+def _run(x: Tensor, flat: Tensor, c_0: Tensor) -> tuple[Tensor, Tensor]:
+    (frames, batch, width), hidden = x.shape, c_0.shape[2]
+    gates = 4 * hidden
     w_ih, w_hh, *biases = flat.split([gates * width, gates * hidden, gates, gates])
     weights = [w_ih.view(gates, width), w_hh.view(gates, hidden), *biases]
-    state = [x.new_zeros(1, batch, hidden)] * 2
+    state = [x.new_zeros(1, batch, hidden), c_0.contiguous()]
     # cuDNN has a backward pass only in its training mode, so that follows the gradient, not the module.
-    train = torch.is_grad_enabled() and (x.requires_grad or flat.requires_grad)
+    train = torch.is_grad_enabled() and (x.requires_grad or flat.requires_grad or c_0.requires_grad)
     if x.dtype != torch.float32:
         output, _, c_n = torch.lstm(x, state, weights, True, 1, 0.0, train, False, False)
         return output, c_n
@@ -50,21 +51,21 @@ def _run(x: Tensor, flat: Tensor, hidden: int) -> tuple[Tensor, Tensor]:
 # A compiler would unroll torch.lstm step by step, and cannot size cuDNN's saved state. So it sees these two
 # ops, and the backward one runs the forward pass again.
 @torch.library.custom_op("vtgfast::padded_lstm", mutates_args=())
-def _opaque(x: Tensor, flat: Tensor, hidden: int) -> tuple[Tensor, Tensor]:
+def _opaque(x: Tensor, flat: Tensor, c_0: Tensor) -> tuple[Tensor, Tensor]:
     with torch.autocast(x.device.type, enabled=False):
-        output, c_n = _run(x.detach(), _own_buffer(flat), hidden)
+        output, c_n = _run(x.detach(), _own_buffer(flat), c_0.detach())
     return output.contiguous(), c_n.contiguous()
 
 
 @torch.library.custom_op("vtgfast::padded_lstm_backward", mutates_args=())
 def _opaque_backward(
-    x: Tensor, flat: Tensor, d_output: Tensor, d_c_n: Tensor, hidden: int
-) -> tuple[Tensor, Tensor]:
+    x: Tensor, flat: Tensor, c_0: Tensor, d_output: Tensor, d_c_n: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     # Inside an op, autograd is shut out in a way that enable_grad alone does not undo.
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
-        x, flat = x.detach().requires_grad_(), _own_buffer(flat).requires_grad_()
-        d_x, d_flat = torch.autograd.grad(_run(x, flat, hidden), (x, flat), (d_output, d_c_n))
-    return d_x.contiguous(), d_flat
+        leaves = [leaf.requires_grad_() for leaf in (x.detach(), _own_buffer(flat), c_0.detach())]
+        d_x, d_flat, d_c_0 = torch.autograd.grad(_run(*leaves), leaves, (d_output, d_c_n))
+    return d_x.contiguous(), d_flat, d_c_0.contiguous()
 
 
 def _own_buffer(flat: Tensor) -> Tensor:
@@ -73,22 +74,21 @@ def _own_buffer(flat: Tensor) -> Tensor:
 
 
 @_opaque.register_fake
-def _allocate(x: Tensor, flat: Tensor, hidden: int) -> tuple[Tensor, Tensor]:
-    return x.new_empty(*x.shape[:2], hidden), x.new_empty(1, x.shape[1], hidden)
+def _allocate(x: Tensor, flat: Tensor, c_0: Tensor) -> tuple[Tensor, Tensor]:
+    return x.new_empty(*x.shape[:2], c_0.shape[2]), x.new_empty(c_0.shape)
 
 
 @_opaque_backward.register_fake
-def _allocate_gradients(x: Tensor, flat: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), flat.new_empty(flat.shape)
+def _allocate_gradients(x: Tensor, flat: Tensor, c_0: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    return x.new_empty(x.shape), flat.new_empty(flat.shape), c_0.new_empty(c_0.shape)
 
 
 def _save(ctx: Any, inputs: Any, output: Any) -> None:
-    ctx.save_for_backward(*inputs[:2])
-    ctx.hidden = inputs[2]
+    ctx.save_for_backward(*inputs)
 
 
 def _differentiate(ctx: Any, d_output: Tensor, d_c_n: Tensor) -> Any:
-    return *_opaque_backward(*ctx.saved_tensors, d_output, d_c_n, ctx.hidden), None
+    return _opaque_backward(*ctx.saved_tensors, d_output, d_c_n)
 
 
 _opaque.register_autograd(_differentiate, setup_context=_save)
