@@ -40,7 +40,7 @@ class Repeats:
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
-    """Padded with zeros.
+    """Padding may hold anything. Masks are boolean.
 
     Lengths are on the CPU, so that reading them never waits for a GPU. Only in a step that is captured as a
     CUDA graph are they on the device.
@@ -76,8 +76,8 @@ class Batch:
 
     def per_video(self, x: Tensor) -> Tensor:
         """`x`, which has a row for each query, repeated if the batch holds several videos for each."""
-        copies = len(self.frame_mask) // max(len(x), 1)
-        return torch.cat([x] * copies) if copies > 1 else x
+        videos, queries = self.frame_mask.shape[0], x.shape[0]
+        return x if videos == queries else torch.cat([x] * (videos // queries))
 
 
 class Padded(NamedTuple):

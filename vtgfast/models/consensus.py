@@ -22,11 +22,16 @@ def consensus(
         expected = (overlaps[:, :voters, :voters] * probabilities[:, None, :voters].clamp(min=0)).sum(2)
         merit = torch.cat([expected, probabilities[:, voters:]], 1)
         score, pick = merit.masked_fill(probabilities < 0, -1).max(1, keepdim=True)
-        suppressed = overlaps.take_along_dim(pick[:, :, None], 1)[:, 0] >= nms_iou
+        suppressed = take_rows(overlaps, pick)[:, 0] >= nms_iou
         probabilities = probabilities.masked_fill(suppressed, -1)
         picks.append(pick)
         scores.append(score)
-    return spans.take_along_dim(torch.cat(picks, 1)[:, :, None], 1), torch.cat(scores, 1)
+    return take_rows(spans, torch.cat(picks, 1)), torch.cat(scores, 1)
+
+
+def take_rows(x: Tensor, order: Tensor) -> Tensor:
+    """Rows `order` [B, k] of x [B, M, C]. `take_along_dim` would fix an export's sizes."""
+    return x.gather(1, order[:, :, None].expand(-1, -1, x.shape[2]))
 
 
 def _iou(a: Tensor, b: Tensor) -> Tensor:

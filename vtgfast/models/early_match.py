@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from vtgfast.data.batch import Batch
 from vtgfast.models.dropout import Dropout
+from vtgfast.reference.common import zero_padding
 
 
 class EarlyMatch(torch.nn.Module):
@@ -32,6 +33,11 @@ class EarlyMatch(torch.nn.Module):
         self.register_buffer("word_mean", torch.zeros(word_size))
         self.register_buffer("word_scale", torch.ones(word_size))
 
+    def reset_parameters(self) -> None:
+        self.frame_scale.fill_(1)
+        self.word_mean.zero_()
+        self.word_scale.fill_(1)
+
     def calibrate(self, batches: Iterable[Batch]) -> None:
         """Measure what standardises the centred frames and the mean word vectors."""
         squares, frames, sentences = torch.zeros_like(self.frame_scale, dtype=torch.float64), 0, []
@@ -48,8 +54,12 @@ class EarlyMatch(torch.nn.Module):
         repeats = batch.repeats
         mask = repeats.drop(batch.frame_mask)
         frames = _centred(repeats.drop(batch.frames), mask) * self.frame_scale
-        change = torch.linalg.vector_norm(frames.diff(dim=1), dim=2) * frames.shape[2] ** -0.5
-        change = repeats.restore(F.pad(change * mask[:, 1:], (1, 1)))
+        # Not `diff`, whose one frame fewer would keep an export from taking two.
+        before = frames.index_select(
+            1, (torch.arange(frames.shape[1], device=frames.device) - 1).clamp(min=0)
+        )
+        change = torch.linalg.vector_norm(before.sub_(frames), dim=2) * frames.shape[2] ** -0.5
+        change = repeats.restore(F.pad(change * mask, (0, 1)))
         position = repeats.restore((mask.cumsum(1) - 0.5) / mask.sum(1, keepdim=True))
         projected = repeats.restore(self.frame(self.dropout(frames)))
 
@@ -61,12 +71,14 @@ class EarlyMatch(torch.nn.Module):
 
 
 def _mean(x: Tensor, mask: Tensor) -> Tensor:
-    return x.sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+    return zero_padding(x, mask).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
 
 
 def _centred(frames: Tensor, mask: Tensor) -> Tensor:
     """What all of a video's frames share says nothing about when."""
-    return (frames - _mean(frames, mask)[:, None]) * mask[:, :, None]
+    frames = zero_padding(frames, mask)
+    mean = frames.sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+    return frames.addcmul(mask[:, :, None], mean[:, None], value=-1)
 
 
 def _inverse_deviation(variance: Tensor) -> Tensor:

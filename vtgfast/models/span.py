@@ -17,7 +17,9 @@ from vtgfast.models.interface import Model, ModelOptions, Moments
 from vtgfast.models.joined import joined_linear
 from vtgfast.models.shuffling import ShuffleOptions, Shuffling
 from vtgfast.nn import BiLSTM, WordGate
+from vtgfast.nn.layers import is_plain_linear
 from vtgfast.ops.span_topk import span_topk
+from vtgfast.reference.common import widen, zero_padding
 from vtgfast.utils.bounds import BelowOne, Count, NonNegativeFloat, PositiveInt
 
 
@@ -92,7 +94,9 @@ class SpanModel(Backbone[Encoding]):
             if self.options.released
             else (batch.frame_lengths, batch.word_lengths, batch.frame_mask, batch.per_video(batch.word_mask))
         )
-        words, (last_states, _) = self.query_lstm(self.word_projection(batch.words), word_lengths)
+        words, (last_states, _) = self.query_lstm(
+            self.word_projection(zero_padding(batch.words, batch.word_mask)), word_lengths
+        )
         words, sentence = map(batch.per_video, (words, torch.cat([last_states[-2], last_states[-1]], 1)))
         frames, match = self._first_lstm(batch, frame_lengths)
         for block, (lstm, gate) in enumerate(zip(self.video_lstms, self.gates, strict=True)):
@@ -167,8 +171,11 @@ class SpanModel(Backbone[Encoding]):
             frames, match = self.inputs(batch)
             return lstm(frames, lengths)[0], match
         # It reads no query, so repeated videos share it, and a shuffled copy shares its input projection.
+        frames = batch.frames
+        if lengths is None:  # it runs through the padding, and takes that for zeros
+            frames = zero_padding(frames, batch.frame_mask[: frames.shape[0]])
         lengths = None if lengths is None else repeats.drop(lengths)
-        return repeats.restore(lstm(repeats.drop(batch.frames), lengths, source=batch.source)[0]), None
+        return repeats.restore(lstm(repeats.drop(frames), lengths, source=batch.source)[0]), None
 
     def _seen(self, batch: Batch) -> Tensor:
         """The frames that a span may start or end on, [B, T]."""
@@ -194,11 +201,15 @@ class _Heads(torch.nn.Module):
 
     def __init__(self, width: int, hidden: int, count: int) -> None:
         super().__init__()
+        self.count = count
         self.hidden = torch.nn.Linear(2 * width, count * hidden)
         self.output = torch.nn.Linear(hidden, count)  # one row for each MLP
 
     def forward(self, frames: Tensor, sentence: Tensor, gate: Tensor | None) -> tuple[Tensor, ...]:
         hidden = joined_linear(self.hidden, frames, sentence, gate)
         # Float32 from here: logits in half precision would tie.
-        hidden = hidden.tanh().unflatten(2, self.output.weight.shape)
+        hidden = hidden.tanh().unflatten(2, (self.count, -1))
+        if not is_plain_linear(self.output, True):
+            with torch.autocast(hidden.device.type, enabled=False):
+                return self.output(widen(hidden)).diagonal(dim1=2, dim2=3).unbind(2)
         return ((hidden * self.output.weight).sum(3) + self.output.bias).unbind(2)

@@ -9,6 +9,7 @@ from torch import Tensor
 from vtgfast.data.batch import Repeats
 from vtgfast.models.mq.options import MQConfig
 from vtgfast.models.mq.temporal import TemporalLayer, position_codes
+from vtgfast.nn.layers import is_plain, is_plain_linear, is_plain_map
 from vtgfast.ops import backends
 from vtgfast.ops.normed_linear import normed_linear
 
@@ -37,6 +38,10 @@ class Adapter(torch.nn.Module):
         self.scale = torch.nn.Parameter(torch.zeros(layers))
         self.gate = torch.nn.Parameter(torch.zeros(layers - 1)) if layers > 1 else None
         self.temporal = TemporalLayer(width, options.heads, options.drop_path)
+
+    def reset_parameters(self) -> None:
+        for weight in self.parameters(recurse=False):
+            torch.nn.init.zeros_(weight)
 
     def forward(
         self, video: Tensor, mask: Tensor, text: Tensor, word_mask: Tensor, tap: Tap, repeats: Repeats
@@ -67,13 +72,13 @@ class Adapter(torch.nn.Module):
 
     def map_video(self, tokens: Tensor, mask: Tensor) -> Tensor:
         """One layer's tokens, [B, T, tokens, C], at the model's width."""
-        if self.token_pool is None or not self._op_is_faster(tokens):
+        if self.token_pool is None or not self._op_is_faster(tokens) or not self._map_is_plain():
             return self.map_video_unfused(tokens, mask)
         hidden = self._fused(0, tokens, extra=time_features(mask) if self.time_features else None, mask=mask)
         return self._fused(4, hidden, relu=True, mask=mask)
 
     def map_video_unfused(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        tokens = tokens.float()
+        tokens = torch.where(mask[:, :, None, None], tokens, 0).float()
         if self.time_features:
             tokens = torch.cat(
                 [tokens, time_features(mask)[:, :, None].expand(-1, -1, tokens.shape[2], -1)], 3
@@ -85,10 +90,16 @@ class Adapter(torch.nn.Module):
         fused = backends.is_fused("normed_linear", tokens.device, self.scale.dtype, backends.requested())
         return fused or tokens.is_cpu
 
+    def _map_is_plain(self) -> bool:
+        if not is_plain(self.video_map, torch.nn.Sequential):
+            return False
+        layers = list(self.video_map)
+        return is_plain_map(*layers[:3]) and is_plain(layers[3], torch.nn.ReLU) and is_plain_map(*layers[4:])
+
     def _fused(self, first: int, x: Tensor, **options: Any) -> Tensor:
         """The video map's LayerNorm at `first`, with the dropout and linear layer after it."""
         norm, dropout, linear = (cast(Any, self.video_map[first + i]) for i in range(3))
-        rate = dropout.p if self.training else 0.0
+        rate = dropout.p if dropout.training else 0.0
         return normed_linear(x, norm.weight, norm.bias, linear.weight, linear.bias, dropout=rate, **options)
 
     def _pool(self, tokens: Tensor, words: Tensor, word_mask: Tensor) -> Tensor:
@@ -107,13 +118,17 @@ class _TokenPool(torch.nn.Module):
         self.query, self.key = torch.nn.Linear(width, width), torch.nn.Linear(width, width)
 
     def forward(self, tokens: Tensor, words: Tensor) -> Tensor:
-        # The key's weight goes on the few words, not the many tokens. Its bias cancels in the softmax.
-        probes = self.query(words) * words.shape[2] ** -0.5 @ self.key.weight
+        probes, keys = self.query(words) * words.shape[2] ** -0.5, tokens
+        if is_plain_linear(self.key):
+            # The key's weight goes on the few words, not the many tokens. Its bias cancels in the softmax.
+            probes = probes @ self.key.weight
+        else:
+            keys = self.key(tokens)
         if tokens.is_cpu:
             # The einsum gives the tokens a transposed gradient, which a CPU is slow to add to their others.
-            logits = (tokens.flatten(1, 2) @ probes.mT).unflatten(1, tokens.shape[1:3])
+            logits = (keys.flatten(1, 2) @ probes.mT).unflatten(1, tokens.shape[1:3])
             return logits.mT.softmax(3) @ tokens
-        return torch.einsum("bld,btpd->btlp", probes, tokens).softmax(3) @ tokens
+        return torch.einsum("bld,btpd->btlp", probes, keys).softmax(3) @ tokens
 
 
 def time_features(mask: Tensor) -> Tensor:

@@ -1,11 +1,13 @@
 """From the heads' outputs to ranked windows, and to a saliency for each frame."""
 
+import itertools
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from vtgfast.data.batch import Batch
-from vtgfast.models.consensus import consensus
+from vtgfast.models.consensus import consensus, take_rows
 from vtgfast.models.interface import Moments
 from vtgfast.models.mq.options import MQConfig
 from vtgfast.models.mq.points import Points
@@ -25,7 +27,7 @@ def rank_windows(
     before, after = (distances * points.strides[:, None]).unbind(2)
     windows = torch.stack([points.times - before, points.times + after], 2)
     best, order = _best(scores, options.candidates)
-    windows = _fit(windows.take_along_dim(order[:, :, None], 1), batch, options.unit)
+    windows = _fit(take_rows(windows, order), batch, options.unit)
 
     if options.consensus:
         votes = (options.consensus * best.clamp(min=1e-30).log()).masked_fill(best < 0, -torch.inf)
@@ -39,14 +41,16 @@ def rank_windows(
     ranking = temporal_nms(windows, best, iou=nms_iou, method=options.nms, mask=best >= 0)
     missing = count - best.shape[1]  # a negative pad cuts
     order, scores = F.pad(ranking.order, (0, missing), value=-1), F.pad(ranking.scores, (0, missing))
-    ranked = windows.take_along_dim(order.clamp(min=0)[:, :, None], 1)
+    ranked = take_rows(windows, order.clamp(min=0))
     # The scores are absolute, so all crops count alike.
-    return Moments(ranked, scores.masked_fill(order < 0, -1), scores.new_zeros(len(scores)))
+    return Moments(ranked, scores.masked_fill(order < 0, -1), scores.new_zeros(scores.shape[0]))
 
 
 def _best(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    values, order = scores.sort(dim=1, descending=True, stable=True)
-    return values[:, :count], order[:, :count]
+    # An export must not depend on whether there are `count` points.
+    padded = F.pad(scores, (0, count), value=-1) if torch.compiler.is_exporting() else scores
+    values, order = padded.sort(dim=1, descending=True, stable=True)
+    return values[:, :count], order[:, :count].clamp(max=scores.shape[1] - 1)
 
 
 def _fit(windows: Tensor, batch: Batch, unit: float) -> Tensor:
@@ -67,10 +71,10 @@ def _fit(windows: Tensor, batch: Batch, unit: float) -> Tensor:
 def frame_scores(scores: Tensor, points: Points, mask: Tensor) -> Tensor:
     """The highest score of any level, each stretched over its own video's frames, [B, T]."""
     lengths, time = mask.sum(1, keepdim=True), torch.arange(mask.shape[1], device=mask.device)
-    best, *coarser = scores.split(points.sizes, 1)
-    for level, row in enumerate(coarser, 1):
-        if row.shape[1]:
-            # A video too short for the level reads its padding, which is negative.
-            size = (lengths // 2**level).clamp(min=1)
-            best = best.maximum(row.gather(1, (time // (lengths // size)).minimum(size - 1)))
+    best = scores[:, : points.sizes[0]]
+    for level, start in enumerate(itertools.accumulate(points.sizes[:-1]), 1):
+        size = (lengths // 2**level).clamp(min=1)
+        places = start + (time // (lengths // size)).minimum(size - 1)
+        row = scores.gather(1, places.clamp(max=scores.shape[1] - 1))
+        best = torch.where(lengths >= 2**level, best.maximum(row), best)
     return best

@@ -74,6 +74,10 @@ class MQModel(Backbone[MQEncoding]):
         # Last, so that one seed gives the same other weights with the codebook and without it.
         self.quantizer = Quantizer(width, options.codebook) if options.codebook.codes else None
 
+    def reset_parameters(self) -> None:
+        if self.level_scales is not None:
+            torch.nn.init.ones_(self.level_scales)
+
     def calibrate(self, batches: Iterable[Batch]) -> None:
         super().calibrate(batches)
         if self.quantizer is not None and self.options.codebook.start == "prior":
@@ -91,9 +95,10 @@ class MQModel(Backbone[MQEncoding]):
     def encode(self, batch: Batch) -> MQEncoding:
         video, match = self._video(batch)
         text = batch.words if batch.words.dim() == 4 else batch.words[:, :, None]
+        text = torch.where(batch.word_mask[:, :, None, None], text, 0)
         text = batch.per_video(text).expand(-1, -1, video.shape[2], -1)
         # A query with no known word counts as one word of zeros.
-        word_mask = batch.per_video(F.pad(batch.word_mask[:, 1:], (1, 0), value=True))
+        word_mask = batch.per_video(batch.word_mask | (torch.arange(text.shape[1], device=text.device) == 0))
         assignment = None
 
         def quantize(position: str, x: Tensor, mask: Tensor) -> Tensor:
@@ -160,9 +165,8 @@ class MQModel(Backbone[MQEncoding]):
             ~batch.frame_mask, 0
         )
         if out.distances is None:
-            return Moments(
-                scores.new_zeros(len(scores), 0, 2), scores[:, :0], scores.new_zeros(len(scores)), saliency
-            )
+            rows = scores.shape[0]
+            return Moments(scores.new_zeros(rows, 0, 2), scores[:, :0], scores.new_zeros(rows), saliency)
         found = decoding.rank_windows(scores, out.distances, out.points, batch, count, nms_iou, self.options)
         return found._replace(saliency=saliency * out.cosines)
 
@@ -183,22 +187,27 @@ class MQModel(Backbone[MQEncoding]):
         with torch.autocast(frames.device.type, enabled=False):
             features = features.float()
             if not self.options.rectify:
-                features = torch.cat([frames * frame_mask[:, :, None], features[:, sizes[0] :]], 1)
+                features = torch.where(
+                    points.levels[:, None] == 0,
+                    F.pad(frames * frame_mask[:, :, None], (0, 0, 0, sum(sizes[1:]))),
+                    features,
+                )
             cosines = _cosines(encoding.frames, encoding.sentence[:, None])
             (logits, raw), distances = self.run_heads(features, mask, points), None
             if raw is not None and self.level_scales is not None:
-                scales = torch.cat([x.expand(n) for x, n in zip(self.level_scales, sizes, strict=True)])
-                distances = raw.exp() * scales[:, None]
+                own_level = points.levels[:, None] == torch.arange(len(sizes), device=raw.device)
+                distances = raw.exp() * (own_level * self.level_scales).sum(1, keepdim=True)
         return Outputs(logits, distances, mask, points, cosines)
 
     def _head_losses(self, out: Outputs, batch: Batch) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """The heads' losses, each frame's saliency label, and which frames may be drawn as the positive."""
         options = self.options.loss
+        saliency = None if batch.saliency is None else torch.where(batch.frame_mask, batch.saliency, 0)
         if out.distances is None:
-            if batch.saliency is None or batch.salient is None:
+            if saliency is None or batch.salient is None:
                 raise ValueError("batch has no saliency labels to compute a loss from")
-            errors = F.binary_cross_entropy_with_logits(out.logits, batch.saliency, reduction="none")
-            return {"score": losses.masked_mean(errors, out.mask)}, batch.saliency, batch.salient
+            errors = F.binary_cross_entropy_with_logits(out.logits, saliency, reduction="none")
+            return {"score": losses.masked_mean(errors, out.mask)}, saliency, batch.salient
         windows = batch.labels()[1]
         positive, targets = assign_targets(out.points, windows)
         terms = {
@@ -207,8 +216,8 @@ class MQModel(Backbone[MQEncoding]):
                 out.distances, targets, positive & out.mask, options.boundary_form
             ),
         }
-        if batch.saliency is not None and batch.salient is not None:
-            return terms, batch.saliency, batch.salient
+        if saliency is not None and batch.salient is not None:
+            return terms, saliency, batch.salient
         salient = inside(windows, batch.frame_mask.shape[1])
         return terms, salient.float(), salient
 

@@ -1,5 +1,6 @@
 """The pyramid's positions as points in time, and what each is trained to say."""
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,11 +20,14 @@ class Points(NamedTuple):
 
 
 def make_points(sizes: Sequence[int], device: torch.device) -> Points:
-    levels = torch.cat([torch.full((size,), level, device=device) for level, size in enumerate(sizes)])
+    # No tensor has a level's size, which an export would then require to be 2 or more.
+    places = torch.arange(sum(sizes), device=device)
+    levels, steps = torch.zeros_like(places), places
+    for end in itertools.accumulate(sizes[:-1]):
+        later = places >= end
+        levels, steps = levels + later, torch.where(later, places - end, steps)
     strides = (torch.ones_like(levels) << levels).float()
-    return Points(
-        torch.cat([torch.arange(n, device=device) for n in sizes]) * strides, strides, levels, (*sizes,)
-    )
+    return Points(steps * strides, strides, levels, (*sizes,))
 
 
 def widen(windows: Tensor, lengths: Tensor) -> Tensor:

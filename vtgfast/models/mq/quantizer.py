@@ -25,6 +25,9 @@ class Quantizer(torch.nn.Module):
         self.modulation = torch.nn.Linear(width, 2 * width) if options.output == "modulated" else None
         self.register_buffer("counts", torch.zeros(options.codes, dtype=torch.int64), persistent=False)
 
+    def reset_parameters(self) -> None:
+        self.counts.zero_()
+
     def forward(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Assignment]:
         """What goes on in place of `x`, which is [B, T, D] or [B, T, tokens, D]."""
         z, real = x.float().flatten(1, -2), mask[:, :, None].expand(-1, -1, x[0, 0].numel() // x.shape[-1])

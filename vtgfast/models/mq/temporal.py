@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vtgfast.models.mq.kernels import takes_cpu_kernel
+from vtgfast.nn.layers import is_plain, is_plain_linear, is_plain_norm
 from vtgfast.ops.temporal_layer import temporal_layer
 
 # Not cuDNN's, which builds a plan for every new length.
@@ -39,18 +40,16 @@ class TemporalLayer(torch.nn.Module):
 
     def forward(self, x: Tensor, places: Tensor, mask: Tensor, words: Tensor, word_mask: Tensor) -> Tensor:
         """What it gives in padding is finite, and otherwise arbitrary."""
-        if not takes_cpu_kernel("temporal_layer", x) or x.shape[1] > _MOST_FUSED_FRAMES:
+        if (
+            not takes_cpu_kernel("temporal_layer", x)
+            or x.shape[1] > _MOST_FUSED_FRAMES
+            or not self._is_plain()
+        ):
             return self.forward_unfused(x, places, mask, words, word_mask)
         factors = None
         if self.training and self.drop_path:
-            factors = torch.stack([F.dropout(x.new_ones(len(x)), self.drop_path) for _ in self.norms], 1)
-        layers = (
-            *self.to_words.children(),
-            *self.to_frames.children(),
-            self.expand,
-            self.contract,
-            *self.norms,
-        )
+            factors = torch.stack([F.dropout(x.new_ones(x.shape[0]), self.drop_path) for _ in self.norms], 1)
+        layers = *self._linears(), *self.norms
         weights: list[Any] = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
         heads = self.to_words.heads
         return temporal_layer(
@@ -66,9 +65,19 @@ class TemporalLayer(torch.nn.Module):
             x = self._add(1, x, self.to_frames(placed, placed, x, mask))
         return self._add(2, x, self.contract(self.expand(x).relu()))
 
+    def _linears(self) -> list[Any]:
+        return [*self.to_words.children(), *self.to_frames.children(), self.expand, self.contract]
+
+    def _is_plain(self) -> bool:
+        return (
+            all(is_plain(attention, _Attention) for attention in (self.to_words, self.to_frames))
+            and all(is_plain_linear(linear, True) for linear in self._linears())
+            and all(is_plain_norm(norm) for norm in self.norms)
+        )
+
     def _add(self, index: int, x: Tensor, branch: Tensor) -> Tensor:
         if self.training and self.drop_path:
-            branch = branch * F.dropout(branch.new_ones(len(x), 1, 1), self.drop_path)
+            branch = branch * F.dropout(branch.new_ones(x.shape[0], 1, 1), self.drop_path)
         return self.norms[index](x.float() + branch)
 
 

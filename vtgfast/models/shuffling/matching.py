@@ -9,6 +9,9 @@ from torch.nn import functional as F
 
 from vtgfast.models.backbone import NEVER
 from vtgfast.models.joined import joined_linear
+from vtgfast.nn.layers import is_plain_linear
+from vtgfast.ops.checks import is_readable
+from vtgfast.reference.common import widen
 
 SLACK = 1e-4  # the paper's code adds this to counts and to probabilities
 
@@ -25,7 +28,8 @@ class Matching(torch.nn.Module):
         # compiler needs sizes that do not depend on the values.
         rows = (
             None
-            if lengths is None or not frames.is_cpu or torch.compiler.is_compiling()
+            if lengths is None
+            or not (frames.is_cpu and is_readable(lengths) and is_plain_linear(self.hidden, True))
             else np.flatnonzero(np.arange(T) < lengths.numpy()[:, None])
         )
         if rows is None or len(rows) == B * T:
@@ -40,8 +44,9 @@ class Matching(torch.nn.Module):
         return logits.new_zeros(B * T).index_copy_(0, real, logits).view(B, T)
 
     def _logits(self, hidden: Tensor) -> Tensor:
+        dtype = self.output.weight.dtype if is_plain_linear(self.output) else widen(hidden).dtype
         with torch.autocast(hidden.device.type, enabled=False):
-            return self.output(hidden.relu_().to(self.output.weight.dtype)).squeeze(-1)
+            return self.output(hidden.relu_().to(dtype)).squeeze(-1)
 
 
 def intra_loss(logits: Tensor, inside: Tensor, valid: Tensor) -> Tensor:
