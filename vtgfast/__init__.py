@@ -2,6 +2,8 @@
 
 from vtgfast import nn, reference
 from vtgfast._version import __version__
+from vtgfast.nn.patching.model import PatchReport, patch
+from vtgfast.nn.patching.rule import PatchRule
 from vtgfast.ops.backends import use_backend
 from vtgfast.ops.codebook_assign import codebook_assign
 from vtgfast.ops.conv_pyramid import conv_pyramid
@@ -16,6 +18,8 @@ from vtgfast.reference.results import Assignment, Pyramid, Ranking, Spans
 
 __all__ = [
     "Assignment",
+    "PatchReport",
+    "PatchRule",
     "Pyramid",
     "Ranking",
     "Spans",
@@ -24,6 +28,7 @@ __all__ = [
     "conv_pyramid",
     "nn",
     "normed_linear",
+    "patch",
     "reference",
     "soft_assign",
     "span_argmax",

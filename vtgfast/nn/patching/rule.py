@@ -1,0 +1,78 @@
+"""What `patch` knows about one kind of part."""
+
+import abc
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils import parametrize
+
+from vtgfast.nn.layers import is_hooked
+from vtgfast.ops import backends
+
+
+class PatchRule(abc.ABC):
+    """Recognises a kind of module, and computes its `forward` by a faster way. It keeps no state."""
+
+    op: str | None = None  # if named, a part is left wherever this op has no kernel
+    devices: tuple[str, ...] = ("cpu", "cuda")  # the kinds on which the swap is faster
+
+    @abc.abstractmethod
+    def matches(self, module: Any) -> bool:
+        """Whether `module` looks like this kind of part."""
+
+    @abc.abstractmethod
+    def examples(self, module: Any) -> Iterable[tuple[Any, ...]]:
+        """Small random arguments on the CPU, a tuple for each call. The swap is tried on them."""
+
+    @abc.abstractmethod
+    def forward(self, module: Any, *arguments: Any) -> Any:
+        """What `module` gives, from its own parameters; or `NotImplemented`, to leave this call to it.
+
+        Arguments come by position, however the caller gave them.
+        """
+
+    def objection(self, module: Any) -> str | None:
+        """Why `forward` would not now equal the module's own, or None. It is asked at every call too."""
+        return alteration(module, list(module.modules())[1:])
+
+    def stop_own_dropout(self, module: Any) -> None:  # noqa: B027  (most rules draw none)
+        """On the copy that is tried, turn off any dropout that `forward` draws in its own way."""
+
+    def gains(self, device: torch.device, dtype: torch.dtype) -> bool:
+        """Whether a call on such tensors would now be faster than the module's own."""
+        if device.type not in self.devices:
+            return False
+        return self.op is None or backends.is_fused(self.op, device, dtype, backends.requested())
+
+    def __deepcopy__(self, memo: object) -> "PatchRule":
+        return self  # so that a model and its copies share their classes
+
+
+def alteration(
+    module: torch.nn.Module, layers: Iterable[torch.nn.Module], adapters: bool = True
+) -> str | None:
+    """What was done to the first of `layers`, which lie in `module`, that only a call of it would honour."""
+    for layer in layers:
+        if is_hooked(layer):
+            return f"{_name(module, layer)} has a hook, or a forward of its own"
+        if type(layer).__module__.startswith("torch.nn.modules."):
+            continue
+        if parametrize.is_parametrized(layer):
+            return f"{_name(module, layer)} is parametrised"
+        if adapters and hasattr(layer, "weight"):
+            return f"{_name(module, layer)} is a {type(layer).__name__}, not one of PyTorch's plain layers"
+    return None
+
+
+def is_dense(x: object, dimensions: int | None = None) -> bool:
+    """Whether `x` is an ordinary float tensor that is not empty."""
+    if not isinstance(x, Tensor) or x.layout != torch.strided or x.is_nested:
+        return False
+    return x.is_floating_point() and x.numel() > 0 and dimensions in (None, x.dim())
+
+
+def _name(module: torch.nn.Module, layer: torch.nn.Module) -> str:
+    names = [name for name, part in module.named_modules() if part is layer]
+    return f"its layer {names[0]}" if names[0] else "it"
