@@ -103,7 +103,7 @@ def _observe(
 
     def fresh(x: Any) -> Any:
         if isinstance(x, PackedSequence):
-            return x.to(device=device)._replace(data=fresh(x.data))
+            return x.to(device)._replace(data=fresh(x.data))  # type: ignore[arg-type]
         if not isinstance(x, Tensor):
             return x
         if not x.is_floating_point():
