@@ -9,7 +9,7 @@ from tests.docs import not_run
 from tests.docs.pages import PAGES, ROOT, blocks, commands, commands_of, prose
 from tests.docs.running import can_run, follow
 
-QUICK = ("README.md", "ops.md", "data.md", "backends.md")
+QUICK = ("README.md", "ops.md", "patching.md", "data.md", "backends.md")
 QUICK_SECTIONS = {"evaluating.md": "## Metrics", "performance.md": "### Scoring"}  # of pages that are slow
 RUN = ("python", "sh", "console", "toml", "csv", "json")
 SHOWN = ("text", "cpp", "diff")  # output; and the parts of a new op, which test_adding_an_op.py builds
