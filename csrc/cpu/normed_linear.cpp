@@ -99,6 +99,21 @@ void write_grad_x(const NormedLinear& op, int64_t token, const float* unit, floa
   });
 }
 
+// Turns `products`, upstream's with the standardized tokens, into the weight's gradient. Adds to the norm's.
+void unfold(const NormedLinear& op, Rows products, const float* grad_bias, float* grad_gain,
+            float* grad_shift) {
+  const Element *gain = op.norm_weight, *shift = op.norm_bias;
+  for (int64_t row = 0; row < op.out_width; ++row) {
+    const Element* weight = op.weight + row * op.width;
+    for_each_vector(op.width, [=, own = products[row], total = grad_bias[row]](int64_t c, int lanes) {
+      const Vec product = load(own + c, lanes), factor = load(weight + c, lanes);
+      add_to(grad_gain + c, product * factor, lanes);
+      add_to(grad_shift + c, total * factor, lanes);
+      store(own + c, product * load(gain + c, lanes) + total * load(shift + c, lanes), lanes);
+    });
+  }
+}
+
 }  // namespace
 
 void normed_linear_forward(const NormedLinear& op, Element* output, int threads) {
@@ -128,14 +143,16 @@ void normed_linear_backward(const NormedLinear& op, const Element* upstream,
   if (grads.x) prefer_huge_pages(grads.x, op.batch * op.frame_count * op.tokens * op.x_width);
   const std::vector<int64_t> tokens = real_tokens(op, grads.x, op.x_width);
   const int64_t count = tokens.size();
-  const bool through_weight = grads.x || grads.norm_weight || grads.norm_bias;
+  // With no dropout, one product gives every parameter's gradient: upstream's with the standardized tokens.
+  const bool folded = !op.keep && !grads.x, weight_sums = grads.weight || folded;
+  const bool through_weight = !folded && (grads.x || grads.norm_weight || grads.norm_bias);
   const PackedMatrix weight(plain({op.weight, width}), through_weight ? out_width : 0, width, threads,
                             block_depth(out_width));
 
   // Each task keeps its own sums: the norm's weight and bias, the bias, then the weight's rows.
   const int64_t tasks = std::clamp<int64_t>(count / Chunks::kMostRows, 1, threads);
   const int64_t at_bias = 2 * stride, at_weight = at_bias + odd_stride(out_width);
-  const int64_t floats = at_weight + (grads.weight ? out_width * stride : 0);
+  const int64_t floats = at_weight + (weight_sums ? out_width * stride : 0);
   const Scratch per_task(tasks * floats);
   const Rows sums{per_task.data(), floats};
   parallel_for(threads, tasks, [&](int64_t task) {
@@ -149,11 +166,13 @@ void normed_linear_backward(const NormedLinear& op, const Element* upstream,
       const int64_t rows = std::min(kBackwardRows, own.end - first), *const token = &tokens[first];
       const ConstElementRows given{upstream, out_width, token};
       for (int64_t row = 0; row < rows; ++row) {
-        scales[row] = standardize(op, token[row], units[row]);
-        if (grads.weight) activate(op, token[row], units[row], inputs[row]);
+        float* unit = units[folded ? 0 : row];
+        scales[row] = standardize(op, token[row], unit);
+        if (folded) scale_row(unit, width, 1, inputs[row]);
+        if (grads.weight && !folded) activate(op, token[row], unit, inputs[row]);
       }
       add_column_sums(given, rows, out_width, sums[task] + at_bias);
-      if (grads.weight) {
+      if (weight_sums) {
         const Destination out = add_into({sums[task] + at_weight, stride});
         gemm({out_width, width, rows}, transposed(given), plain(inputs), out, 1);
       }
@@ -167,6 +186,8 @@ void normed_linear_backward(const NormedLinear& op, const Element* upstream,
         write_grad_x(op, token[row], units[row], scales[row], work[row], spare.data(), out);
       }
     }
+    if (folded)
+      unfold(op, {sums[task] + at_weight, stride}, sums[task] + at_bias, sums[task], sums[task] + stride);
   });
   write_column_sums(sums, tasks, width, grads.norm_weight);
   write_column_sums(sums.from(0, stride), tasks, width, grads.norm_bias);

@@ -18,6 +18,14 @@ class TestContract(GradientContract, Integration, OnGpu):
     op = OP
 
 
+@pytest.mark.parametrize(
+    "needs", [("weight",), ("norm_weight", "norm_bias"), ("weight", "norm_weight", "norm_bias", "bias")]
+)
+def test_stored_features_with_no_dropout(target, needs):
+    """The CPU kernel then takes one product for all these gradients."""
+    check(OP, target, needs=needs, dropout=0.0, **(OP.threaded if target.backend == "cpu" else {}))
+
+
 def test_worked_example(target):
     # The token [1, 3] becomes [-1, 1], then [-1, 3]; its first channel is dropped and the other doubled.
     x, extra, gain, shift, weight = on(target, [[[[1.0]]]], [[[3.0]]], [1.0, 2.0], [0.0, 1.0], [[5.0, 7.0]])
