@@ -50,6 +50,8 @@ def onnx_runtime(
         options = runtime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
         options.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow the others
+        # Otherwise the first session stops this thread flushing subnormal numbers, for every rival.
+        options.add_session_config_entry("session.set_denormal_as_zero", "1")
         session = runtime.InferenceSession(model.getvalue(), options, providers=["CPUExecutionProvider"])
     feed = {entry.name: x.numpy() for entry, x in zip(session.get_inputs(), inputs, strict=True)}
     return lambda: [torch.from_numpy(result) for result in session.run(None, feed)]
