@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import vtgfast
 from vtgfast import nn
@@ -162,3 +163,26 @@ def test_a_model_is_copied_and_compiles():
 def test_only_a_module_can_be_frozen():
     with pytest.raises(TypeError, match=r"module must be a torch\.nn\.Module, not function"):
         nn.freeze(flat)
+
+
+@pytest.mark.parametrize("name", WITH_WEIGHTS)
+def test_it_follows_a_fused_optimiser(name):
+    module, ask, x = build(name)
+    frozen = nn.freeze(module)
+    ask(frozen, x)
+    for each in (module, frozen.requires_grad_()):
+        for weight in each.parameters():
+            weight.grad = torch.ones_like(weight)
+        torch.optim.Adam(each.parameters(), 0.05, fused=True).step()
+    with torch.no_grad():
+        assert_same(ask(frozen, x), ask(module, x))
+
+
+@pytest.mark.parametrize("freeze", [nn.freeze, lambda module: module], ids=["frozen", "plain"])
+def test_pruned_codes_are_mixed_as_they_are_now(freeze):
+    module, ask, x = build("mixture")
+    pruned = freeze(prune.identity(copy.deepcopy(module), "codebook"))
+    with torch.no_grad():
+        pruned.codebook_orig += 1
+        module.codebook += 1
+        assert_same(ask(pruned, x), ask(module, x))

@@ -1,4 +1,5 @@
 import copy
+import functools
 import io
 import random
 
@@ -219,13 +220,28 @@ def keeps_its_input(forward, self, x, *others):
     return forward(self, x.clone(), *others)
 
 
+def keeps_its_result(forward, self, *given):
+    self.last = forward(self, *given).detach()
+    return forward(self, *given)
+
+
+def strides_its_masks(forward, self, x, mask, return_mask=False):
+    levels, masks = forward(self, x, mask, return_mask)
+    strided = [mask[:, ::s][:, : m.shape[1]].to(m.dtype) for s, m in zip(self.strides, masks, strict=False)]
+    return levels, strided
+
+
 @pytest.mark.parametrize(
     ("name", "forward", "reason"),
     [
         ("gate", unmasked, "its results differ"),
         ("gate", lambda f, self, video, words: f(self, video, words.detach()), "its gradients differ"),
         ("gate", lambda f, self, video, words, mask: None, "its trial raised TypeError"),
-        ("linear-layer", with_extra_dropout, "in training mode, its results differ"),
+        ("linear-layer", with_extra_dropout, "its results differ"),
+        ("linear-layer", lambda f, self, x: self.net[1](self.LayerNorm(x)).relu(), "with dropout"),
+        ("linear-layer", lambda f, self, x: self.net[::-1](self.LayerNorm(x)).relu(), "with dropout"),
+        ("gate", keeps_its_result, "its attributes differ"),
+        ("pyramid", strides_its_masks, "its results differ"),
         ("linear-layer", lambda f, self, x: 1.01 * f(self, x), "its results differ"),
         ("linear-layer", lambda f, self, x: (f(self, x),), "its results differ"),
         ("pyramid", keeps_its_input, "differ"),
@@ -239,6 +255,39 @@ def test_a_fork_is_left(name, forward, reason):
     assert reason in report.left[""]
     assert type(model) is kind
     assert f"left the model: {report.left['']}" in str(report)
+
+
+def test_a_sequential_with_a_forward_of_its_own_is_left():
+    class Residual(nn.Sequential):
+        @functools.wraps(nn.Sequential.forward)
+        def forward(self, x):
+            return x + super().forward(x)
+
+    assert not vtgfast.patch(Residual(nn.LayerNorm(4), nn.Dropout(), nn.Linear(4, 4))).swapped
+
+
+def test_a_layer_that_is_replaced_after_the_patch_is_honoured():
+    (model, _, arguments), original = build("pyramid"), build("pyramid")[0]
+    vtgfast.patch(model)
+    for each in (model, original):
+        each.blocks[1][2] = nn.Sequential(each.blocks[1][2], nn.Tanh())
+    assert_same(model, original, arguments)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH)
+def test_global_hooks_are_honoured(name):
+    (model, _, arguments), original = build(name), build(name)[0]
+    vtgfast.patch(model)
+    with nn.modules.module.register_module_forward_hook(
+        lambda layer, _, y: 2 * y if isinstance(layer, nn.Linear | nn.LayerNorm) else y
+    ):
+        assert_same(model, original, arguments)
+
+
+def test_a_patched_lstm_is_still_a_leaf_to_fx():
+    model = nn.Sequential(build("lstm")[0])
+    assert vtgfast.patch(model).swapped
+    assert [node.op for node in torch.fx.symbolic_trace(model).graph.nodes][1] == "call_module"
 
 
 def test_a_call_with_more_arguments_than_were_tried_goes_to_the_original():

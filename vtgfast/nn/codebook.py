@@ -1,5 +1,8 @@
 import torch
 from torch import Tensor
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from vtgfast.nn.layers import is_plain_linear
 from vtgfast.ops import checks
@@ -28,8 +31,7 @@ class Codebook(torch.nn.Module):
         checks.at_least_one("codes", codes)
         checks.at_least_one("width", width)
         self.straight_through = straight_through
-        self.codebook = torch.nn.Parameter(torch.empty(codes, width), requires_grad=dynamic)
-        self.reset_parameters()
+        self.codebook = torch.nn.Parameter(torch.randn(codes, width), requires_grad=dynamic)
         self.projector = torch.nn.Linear(width, width) if projector else None
 
     def reset_parameters(self) -> None:
@@ -46,6 +48,10 @@ class Codebook(torch.nn.Module):
 
     def mix(self, z: Tensor, mask: Tensor | None = None, *, temperature: float = 1.0) -> Tensor:
         """The codes weighted by their nearness to each frame, as `soft_assign` gives them."""
+        # These remake the codes before a call of the module, which this is not.
+        for hook in self._forward_pre_hooks.values():
+            if isinstance(hook, BasePruningMethod | SpectralNorm | WeightNorm):
+                hook(self, ())
         return soft_assign(z, *self._weights(), temperature=temperature, mask=mask)
 
     @torch.no_grad()

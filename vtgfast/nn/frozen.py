@@ -34,7 +34,9 @@ def freeze(module: Module) -> Module:
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, not {type(module).__name__}")
     with torch.inference_mode(False):
-        frozen = copy.deepcopy(module)
+        # Pruning and `weight_norm` leave a computed weight on its layer, which `deepcopy` refuses.
+        held = [x for part in module.modules() for x in vars(part).values() if isinstance(x, Tensor)]
+        frozen = copy.deepcopy(module, {id(x): x.detach().clone() for x in held if not x.is_leaf})
     frozen.eval().requires_grad_(False)
     for part in frozen.modules():
         if kind := _FROZEN.get(type(part)):
@@ -113,7 +115,8 @@ class FrozenCodebook(Codebook):
 
     def mix(self, z: Tensor, mask: Tensor | None = None, *, temperature: float = 1.0) -> Tensor:
         temperature = checks.positive("temperature", temperature)
-        found = self._run(1, z, mask, temperature) if can_run("soft_assign", z) else None
+        prepared = can_run("soft_assign", z) and not self._forward_pre_hooks
+        found = self._run(1, z, mask, temperature) if prepared else None
         return found[0] if found else super().mix(z, mask, temperature=temperature)
 
     def _run(self, op: int, z: Tensor, mask: Tensor | None, *options: float) -> Sequence[Tensor] | None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch.nn.modules import module as base
 from torch.nn.utils import parametrize
 
 NORM_EPSILON = 1e-5  # the one that the ops have
@@ -11,7 +12,9 @@ NORM_EPSILON = 1e-5  # the one that the ops have
 def is_hooked(layer: torch.nn.Module) -> bool:
     """Whether a call does more than its class's `forward`, as after pruning or `weight_norm`."""
     hooks = layer._forward_pre_hooks or layer._forward_hooks or layer._backward_pre_hooks
-    return bool(hooks or layer._backward_hooks) or "forward" in layer.__dict__
+    hooks = hooks or layer._backward_hooks or base._global_forward_pre_hooks or base._global_forward_hooks
+    hooks = hooks or base._global_backward_pre_hooks or base._global_backward_hooks
+    return bool(hooks) or "forward" in layer.__dict__
 
 
 def is_plain(layer: Any, kind: type[torch.nn.Module]) -> bool:

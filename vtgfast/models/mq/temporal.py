@@ -66,7 +66,8 @@ class TemporalLayer(torch.nn.Module):
         return self._add(2, x, self.contract(self.expand(x).relu()))
 
     def _linears(self) -> list[Any]:
-        return [*self.to_words.children(), *self.to_frames.children(), self.expand, self.contract]
+        both = [(x.query, x.key, x.value, x.output) for x in (self.to_words, self.to_frames)]
+        return [*both[0], *both[1], self.expand, self.contract]
 
     def _is_plain(self) -> bool:
         return (

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from vtgfast.nn.layers import is_plain, is_plain_map
 from vtgfast.nn.patching.rule import PatchRule, alteration, is_dense
+from vtgfast.nn.patching.swapping import original_class
+from vtgfast.nn.patching.trial import LeftAloneError, agree
 from vtgfast.ops import checks
 from vtgfast.ops.normed_linear import normed_linear
 
@@ -26,9 +28,7 @@ class NormDropoutLinear(_Map):
     """In a `Sequential`."""
 
     def matches(self, module: Any) -> bool:
-        if not isinstance(module, torch.nn.Sequential):
-            return False
-        forward = getattr(type(module).forward, "__wrapped__", type(module).forward)
+        forward = original_class(module).forward
         return forward is torch.nn.Sequential.forward and bool(_starts(list(module)))
 
     def objection(self, module: Any) -> str | None:
@@ -70,6 +70,14 @@ class LinearLayer(_Map):
         return alteration(module, [module.net]) or _objection(module, [module.LayerNorm, *module.net])
 
     def stop_own_dropout(self, module: Any) -> None:
+        """Then the trial cannot see where a fork drops out, so that is checked first."""
+        ((x,),) = self.examples(module)
+        for training in (False, True):
+            with torch.random.fork_rng([]):
+                found = module.train(training)(x.clone())
+            mapped = module.net(module.LayerNorm(x))
+            if not agree(found, mapped.relu() if module.relu else mapped, 1e-4):
+                raise LeftAloneError("on a trial with dropout, its results differ from the swap's")
         module.net[0].p = 0.0
 
     def examples(self, module: Any) -> Iterator[tuple[Tensor]]:

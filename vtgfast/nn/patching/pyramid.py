@@ -46,6 +46,7 @@ class Pyramid(PatchRule):
         longest = int(max(module.strides))
         for frames, dtype in ((2 * longest + 1, torch.bool), (longest - 1, torch.int64)):
             mask = torch.arange(frames) < torch.tensor([[frames], [frames // 2 + 1]])
+            mask[0, ::2] = False  # on a prefix, pooling the mask and striding over it agree
             yield torch.randn(2, frames, width), mask.to(dtype), True
         yield torch.randn(2, longest, width), torch.ones(2, longest, dtype=torch.int64)
 

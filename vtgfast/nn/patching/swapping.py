@@ -18,13 +18,21 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 _classes: weakref.WeakValueDictionary[tuple[type, int, int], type] = weakref.WeakValueDictionary()
 
 
-def swap(module: torch.nn.Module, rule: PatchRule, arity: int) -> None:
-    """From now on, `rule` takes the calls of `module` that have up to `arity` arguments."""
-    module.__class__ = _patched_class(type(module), rule, arity)
+def swap(module: torch.nn.Module, rule: PatchRule, arity: int | None) -> None:
+    """From now on, `rule` takes the calls of `module` that have up to `arity` arguments.
+
+    That holds while it has the kinds of layers that it was tried with. With None, it needed no trial.
+    """
+    module.__class__ = _patched_class(type(module), rule, arity or 1)
+    vars(module)["_vtgfast_tried"] = arity and _kinds_of_layers(module)
 
 
 def is_swapped(module: torch.nn.Module) -> bool:
     return hasattr(type(module), "_vtgfast_rule")
+
+
+def original_class(module: torch.nn.Module) -> Any:
+    return type(module).__base__ if is_swapped(module) else type(module)
 
 
 def new_part(original: type, rule: PatchRule, arity: int) -> Any:
@@ -41,6 +49,8 @@ def _patched_class(original: Any, rule: PatchRule, arity: int) -> Any:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         named = [kwargs[name] for name in names[len(args) : len(args) + len(kwargs)] if name in kwargs]
         understood = len(named) == len(kwargs) and 0 < len(args) + len(named) <= arity
+        if tried := getattr(self, "_vtgfast_tried", None):
+            understood = understood and tried == _kinds_of_layers(self)
         # What is exported or traced has to run without this package.
         if understood and not (
             torch.compiler.is_exporting() or torch.jit.is_tracing() or rule.objection(self)
@@ -62,10 +72,14 @@ def _patched_class(original: Any, rule: PatchRule, arity: int) -> Any:
         return part
 
     members = {"forward": forward, "__reduce_ex__": reduce, "__prepare_scriptable__": unswapped}
-    members |= {"_vtgfast_rule": rule, "__module__": __name__}
+    members |= {"_vtgfast_rule": rule, "__module__": original.__module__}  # by which torch.fx knows a leaf
     made = types.new_class(original.__name__, (original,), exec_body=lambda body: body.update(members))
     _classes[original, id(rule), arity] = made
     return made
+
+
+def _kinds_of_layers(module: torch.nn.Module) -> str:
+    return " ".join([type(layer).__name__ for layer in module.modules()])
 
 
 def _positional_names(function: Callable[..., Any]) -> list[str]:

@@ -23,7 +23,7 @@ class LeftAloneError(Exception):
     """Says why a part is not swapped."""
 
 
-def try_swap(module: torch.nn.Module, rule: PatchRule, device: torch.device) -> int:
+def try_swap(module: torch.nn.Module, rule: PatchRule, device: torch.device) -> int | None:
     """The most arguments of any example. Raises `LeftAloneError` unless `rule` equals `module` on all."""
     with _isolated(device):
         try:
@@ -34,7 +34,7 @@ def try_swap(module: torch.nn.Module, rule: PatchRule, device: torch.device) -> 
             raise
         except Exception as error:  # from somebody else's code, on inputs that we guessed
             raise LeftAloneError(f"its trial raised {type(error).__name__}: {error}") from error
-    return max(map(len, examples), default=1)
+    return max(map(len, examples), default=None)
 
 
 @contextlib.contextmanager
@@ -87,7 +87,7 @@ def _compare(specimen: torch.nn.Module, rule: PatchRule, examples: list[Any], de
             taken, expected = True, _observe(specimen, specimen, arguments, device) or {}
             for name, value in found.items():
                 tolerance = _GRADIENT_TOLERANCE if name == "gradients" else _TOLERANCE[device.type]
-                if not _agree(value, expected[name], tolerance):
+                if not agree(value, expected[name], tolerance):
                     mode = "training" if training else "evaluation"
                     raise LeftAloneError(f"on a trial in {mode} mode, its {name} differ from the swap's")
     if not taken:
@@ -116,7 +116,7 @@ def _observe(
     results = call(*given)
     if results is NotImplemented:
         return None
-    seen = {"results": results, "inputs after the call": given}
+    seen = {"results": results, "inputs after the call": given, "attributes": _attributes(specimen)}
     outputs = [x for x in pytree.tree_leaves(results) if isinstance(x, Tensor) and x.requires_grad]
     # cuDNN has no backward pass in evaluation mode.
     if specimen.training:
@@ -129,7 +129,18 @@ def _observe(
     return seen
 
 
-def _agree(found: Any, expected: Any, tolerance: float) -> bool:
+def _attributes(specimen: torch.nn.Module) -> dict[str, Any]:
+    """Where a fork may keep something from a call, such as its attention's weights."""
+    return {
+        f"{name}.{key}": value.detach().clone() if isinstance(value, Tensor) else value
+        for name, part in specimen.named_modules()
+        if not type(part).__module__.startswith("torch.nn.modules.")
+        for key, value in (vars(part) | part._buffers).items()
+        if isinstance(value, Tensor | int | float)
+    }
+
+
+def agree(found: Any, expected: Any, tolerance: float) -> bool:
     (ours, our_layout), (theirs, layout) = pytree.tree_flatten(found), pytree.tree_flatten(expected)
     sizes = [x.detach().norm() for x in theirs if isinstance(x, Tensor) and x.is_floating_point()]
     floor = 1e-4 * max(sizes, default=0)  # for a result that is 0 but for its rounding

@@ -54,7 +54,9 @@ class PreparedWeights:
         assert first is not None
         if not shortcut.ready_for_inference(given, True):
             return None
-        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in weights):
+        # A fused optimiser's changes are not counted, nor those to a tensor made in inference mode.
+        if any(x is not None and (x.requires_grad or x.is_inference()) for x in weights):
+            self._state = None
             return None
         element = element_type(first.dtype)
         if (state := self._prepare(weights, first, element)) is None:
@@ -71,10 +73,7 @@ class PreparedWeights:
 
     def _prepare(self, weights: Tensors, x: Tensor, element: torch.dtype) -> _State | None:
         key: list[Any] = [x.dtype, element, checks.autocasting(x)]
-        try:
-            key += [w if w is None else (w.data_ptr(), w._version) for w in weights]
-        except RuntimeError:  # a tensor made in inference mode does not count its changes
-            return None
+        key += [w if w is None else (w.data_ptr(), w._version) for w in weights]
         if (state := self._state) and state.key == key:
             return state
         held = [w if w is None else w.detach() for w in weights]
