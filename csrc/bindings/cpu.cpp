@@ -717,6 +717,38 @@ void conv_head_backward(const py::tuple& inputs, const py::tuple& saved, const p
   });
 }
 
+cpu::Activation activation_called(const std::string& name) {
+  if (name == "quick_gelu") return cpu::Activation::kQuickGelu;
+  if (name == "gelu_pytorch_tanh") return cpu::Activation::kTanhGelu;
+  if (name == "gelu") return cpu::Activation::kGelu;
+  throw py::value_error("no activation is called " + name);
+}
+
+void encoder_layer(const py::tuple& inputs, int64_t heads, float epsilon, const std::string& activation,
+                   bool bfloat16, cpu::Prepared* prepared, int threads) {
+  require_count("inputs", inputs, 1 + cpu::EncoderLayer::kWeights);
+  const Tensor x = floats("x", inputs[0], {kAny, kAny, kAny});
+  const int64_t width = x.size(2);
+  const Tensor expand = floats("weights", inputs[9], {kAny, width});
+  const int64_t hidden = expand.size(0);
+  require_elements("x", x);
+  require_elements("weights", expand);
+  if (heads < 1 || width % heads) throw py::value_error("heads must divide the width");
+  cpu::EncoderLayer op{x.size(0), x.size(1), width,
+                       hidden,    heads,     x.data<float>(),
+                       {},        epsilon,   activation_called(activation)};
+  for (int pair = 0; pair < cpu::EncoderLayer::kWeights / 2; ++pair) {
+    const int64_t rows = pair == 4 ? hidden : width, columns = pair == 5 ? hidden : width;
+    const py::handle weight = inputs[1 + 2 * pair];
+    op.weights[2 * pair] =
+        pair < 6 ? data("weights", weight, {rows, columns}) : data("weights", weight, {rows});
+    op.weights[2 * pair + 1] = data("weights", inputs[2 + 2 * pair], {rows});
+  }
+  const auto call = [&](const auto& kernels) { kernels.encoder_layer(op, threads); };
+  if (bfloat16) return run_prepared<cpu::BFloat16>(op, prepared, false, threads, call);
+  run_prepared<float>(op, prepared, false, threads, call);
+}
+
 py::tuple instruction_sets() {
   py::list names;
   for (const cpu::InstructionSet& available : cpu::instruction_sets()) names.append(available.name);
@@ -757,6 +789,7 @@ void bind_cpu(py::module_ module) {
   module.def("temporal_layer_backward", temporal_layer_backward);
   module.def("conv_head_forward", conv_head_forward);
   module.def("conv_head_backward", conv_head_backward);
+  module.def("encoder_layer", encoder_layer);
 
   module.def("gemm", by_dtype(gemm<float>, gemm<cpu::BFloat16>));
   module.def("exp", apply_math<cpu::MathFunction::kExp>);

@@ -17,8 +17,8 @@ endif()
 
 # A set whose `element` is bfloat16 has only the ops of `ProductKernels`.
 function(add_instruction_set name lanes element)
-  set(sources bilstm codebook_assign codes conv_pyramid gemm normed_linear probes soft_assign table
-              tiles_${element} word_gate)
+  set(sources bilstm codebook_assign codes conv_pyramid encoder_layer gemm normed_linear probes
+              soft_assign table tiles_${element} word_gate)
   if(element STREQUAL float32)
     list(APPEND sources conv_head span_argmax span_topk temporal_layer temporal_nms)
   endif()

@@ -233,6 +233,20 @@ struct ConvHead {
   float* hidden;                             // [B, M, D]: the forward pass writes it for the backward pass
 };
 
+enum class Activation { kQuickGelu, kTanhGelu, kGelu };
+
+// A pre-norm transformer layer at inference. Only the operands of its products are of type `Element`.
+struct EncoderLayer {
+  static constexpr int kWeights = 16;
+  int64_t batch, tokens, width, hidden, heads;  // B, N, D, H; `heads` divides D
+  float* x;                                     // [B, N, D], which becomes the result
+  const float* weights[kWeights];               // in the reference's order
+  float epsilon;
+  Activation activation;
+
+  Prepared* prepared = nullptr;
+};
+
 // out [rows, columns] = a b + bias, or out += a b. A transposed operand is stored with its axes swapped.
 template <typename Element>
 struct DenseProductOf {
@@ -270,6 +284,7 @@ struct ProductKernels {
   void (*normed_linear_forward)(const NormedLinearOf<Element>&, Element* output, int threads);
   void (*normed_linear_backward)(const NormedLinearOf<Element>&, const Element* upstream,
                                  const NormedLinearGradientsOf<Element>&, int threads);
+  void (*encoder_layer)(const EncoderLayer&, int threads);
   // The shared product by itself, for tests and benchmarks.
   void (*dense_product)(const DenseProductOf<Element>&, int threads);
 };

@@ -31,14 +31,13 @@ struct Moments {
   float mean, scale;  // LayerNorm gives (x - mean) * scale
 };
 
-VTGFAST_INLINE Moments moments_of(const float* row, int64_t count) {
-  constexpr float kEpsilon = 1e-5f;
+VTGFAST_INLINE Moments moments_of(const float* row, int64_t count, float epsilon = 1e-5f) {
   const float mean = sum_over(count, [=](int64_t at, int lanes) { return load(row + at, lanes); }) / count;
   const float squares = sum_over(count, [=](int64_t at, int lanes) {
     const Vec centred = lane_numbers() < lanes ? load(row + at, lanes) - mean : Vec{};
     return centred * centred;
   });
-  return {mean, 1 / std::sqrt(squares / count + kEpsilon)};
+  return {mean, 1 / std::sqrt(squares / count + epsilon)};
 }
 
 // target += factor * source

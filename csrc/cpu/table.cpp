@@ -3,10 +3,11 @@
 namespace vtgfast::cpu::VTGFAST_TARGET {
 
 extern const ProductKernels<Element> kProducts = {
-    word_gate_forward,       word_gate_backward,       bilstm_forward,        bilstm_backward,
-    codebook_assign_forward, codebook_assign_backward, soft_assign_forward,   soft_assign_backward,
-    conv_pyramid_forward,    conv_pyramid_backward,    normed_linear_forward, normed_linear_backward,
-    dense_product,
+    word_gate_forward,     word_gate_backward,      bilstm_forward,
+    bilstm_backward,       codebook_assign_forward, codebook_assign_backward,
+    soft_assign_forward,   soft_assign_backward,    conv_pyramid_forward,
+    conv_pyramid_backward, normed_linear_forward,   normed_linear_backward,
+    encoder_layer,         dense_product,
 };
 
 #ifndef VTGFAST_BFLOAT16

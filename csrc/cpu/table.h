@@ -38,6 +38,7 @@ void conv_pyramid_backward(const ConvPyramid& op, const Element* upstream, Eleme
 void normed_linear_forward(const NormedLinear& op, Element* output, int threads);
 void normed_linear_backward(const NormedLinear& op, const Element* upstream,
                             const NormedLinearGradients& grads, int threads);
+void encoder_layer(const EncoderLayer& op, int threads);
 void dense_product(const DenseProduct& product, int threads);
 
 void span_argmax(const SpanSearch& search, const Spans& spans, int threads);

@@ -47,6 +47,7 @@ LAYER_INPUTS = [*LAYER[:2], *zeros((B, T, D), (B, 3)), *GATE_INPUTS[-2:], *LAYER
 LAYER_SAVED = zeros((B, T, 13 * D + H), (B, N, 2 * D))
 HEAD = zeros((B, T, D), (D, D, 3), D, (K, D, 3), K)
 HEAD_INPUTS = [*HEAD, *zeros(T, dtype=torch.int64), SEARCH[2]]
+ENCODER_INPUTS = zeros((B, T, D), *[(D, D), D] * 4, (H, D), H, (D, H), *[D] * 5)
 
 # A valid call of each function: its groups of tensors, then its other arguments.
 CALLS = {
@@ -75,6 +76,7 @@ CALLS = {
     "temporal_layer_backward": ([LAYER_INPUTS, LAYER_SAVED, GATE[:1], LAYER], [1, 1]),
     "conv_head_forward": ([HEAD_INPUTS, zeros((B, T, K)), GATE[:1]], [1]),
     "conv_head_backward": ([HEAD_INPUTS, GATE[:1], zeros((B, T, K)), HEAD], [1]),
+    "encoder_layer": ([ENCODER_INPUTS], [1, 1e-5, "gelu", False, None, 1]),
 }
 
 
@@ -103,6 +105,8 @@ def test_every_tensor_is_checked(kernels, name):
     for group in groups:
         for place, good in enumerate(group):
             for bad, error, message in () if good is None else spoiled(good):
+                if name == "encoder_layer" and place == 0 and bad.shape in [(B - 1, T, D), (B, T - 1, D)]:
+                    continue  # it works in place, so no other tensor has these axes
                 group[place] = bad
                 with pytest.raises(error, match=message):
                     call(kernels, name, groups)

@@ -12,7 +12,7 @@ from vtgfast.data import InputError, Query
 from vtgfast.data.features.store import Store
 from vtgfast.data.text.encoder import encode_tokens
 from vtgfast.video import encoders, extract, find
-from vtgfast.video.encoders import open_encoder
+from vtgfast.video.encoders import checkpoint, open_encoder
 
 CPU = torch.device("cpu")
 PROCESSORS = {
@@ -62,6 +62,21 @@ def test_a_store_holds_what_transformers_gives_for_the_picture(tmp_path, family)
         0, : len(tokenizer("a red screen").input_ids)
     ]
     np.testing.assert_allclose(words, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("family", checkpoint.DEFAULTS)
+def test_files_read_directly_are_what_transformers_reads(tmp_path, family):
+    folder = save_model(tmp_path, family)
+    import transformers
+
+    config = transformers.AutoConfig.for_model(family)
+    for defaults, tower in zip(
+        checkpoint.DEFAULTS[family], (config.vision_config, config.text_config), strict=True
+    ):
+        assert defaults == {key: getattr(tower, key) for key in defaults}
+    ours, theirs = checkpoint.read_directly(folder), checkpoint.read_with_transformers(folder)
+    torch.testing.assert_close(ours.weights, theirs.weights, rtol=0, atol=0)
+    assert ours.preprocessing == theirs.preprocessing
 
 
 def test_the_fingerprint_follows_the_weights_and_not_their_place(tmp_path, siglip):

@@ -116,6 +116,11 @@ def is_fused(op: str, device: torch.device, dtype: torch.dtype, requested: str |
 vars(is_fused)["_dynamo_marked_constant"] = True
 
 
+def uses_cpu_kernels() -> bool:
+    """Whether the C++ kernels serve now: they are built, and the reference was not asked for."""
+    return is_fused("conv_head", torch.device("cpu"), torch.float32, request.name)  # it has no other back end
+
+
 def describe(device: torch.device, dtype: torch.dtype = torch.float32) -> dict[str, str]:
     """Each op's back end on `device`, as a call made now would choose it."""
     return {op: choose(op, device, dtype, request.name) for op in OFFERED}

@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from torch import Tensor
 from vtgfast.utils.errors import InputError
 
 log = logging.getLogger(__name__)
+
+_VOCABULARIES = ("tokenizer.json", "vocab.txt", "merges.txt", "spiece.model")
 
 
 def tokenize(
@@ -51,16 +53,44 @@ def unshadow_kernels() -> None:
             sys.path[:] = path
 
 
+def local_file(name: str, file: str) -> Path | None:
+    """A model's file, if its folder or the hub's cache has it. This makes no request."""
+    if Path(name).is_dir():
+        return path if (path := Path(name, file)).is_file() else None
+    from huggingface_hub import try_to_load_from_cache
+
+    with contextlib.suppress(ValueError):  # a name that the hub does not allow, which loading will report
+        if isinstance(found := try_to_load_from_cache(name, file), str):
+            return Path(found)
+    return None
+
+
+def cache_first(load: Callable[..., Any], name: str, **options: Any) -> Any:
+    """What one of transformers' loaders gives, with no request to the hub if the cache has its files."""
+    try:
+        return load(name, local_files_only=True, **options)
+    except OSError:
+        return load(name, **options)
+
+
 def load_pretrained(name: str, option: str) -> tuple[Any, Any, list[str]]:
     """The tokenizer, the float32 model, and the weights that its files lack. `option` is for messages."""
     with loading(name, option) as transformers, torch.random.fork_rng([]):  # missing weights are drawn
-        model, report = transformers.AutoModel.from_pretrained(
-            name, use_safetensors=True, trust_remote_code=False, dtype=torch.float32, output_loading_info=True
+        model, report = cache_first(
+            transformers.AutoModel.from_pretrained,
+            name,
+            use_safetensors=True,
+            trust_remote_code=False,
+            dtype=torch.float32,
+            output_loading_info=True,
         )
-        options = {"padding_side": "right", "trust_remote_code": False}
+        # With only some of its files in the cache, a tokenizer can load with an empty vocabulary.
+        cached = any(local_file(name, file) for file in _VOCABULARIES)
+        options = {"padding_side": "right", "trust_remote_code": False, "local_files_only": cached}
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         except ImportError:  # SigLIP's own class needs sentencepiece, and tokenizer.json does not
+            options["local_files_only"] = bool(local_file(name, "tokenizer.json"))
             tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name, **options)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token

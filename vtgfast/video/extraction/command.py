@@ -114,14 +114,18 @@ def update(
     dry_run: bool = False,
     rank: int = 0,
     world_size: int = 1,
+    others: Sequence[Store] = (),
 ) -> tuple[Extraction, dict[str, Video]]:
-    """Bring a store up to date with `files`. Also gives the stored video of each file that has one."""
-    from vtgfast.video.extraction import planning
+    """Bring a store up to date with `files`. Also gives the stored video of each file that has one.
+
+    A file that this store or one of `others` already holds is not encoded again.
+    """
+    from vtgfast.video.extraction import planning, writing
     from vtgfast.video.extraction.pipeline import Pipeline
 
     began, encoding = time.perf_counter(), encoder.encoding(fps, layers)
     store = _checked(Store(folder), encoder, fps, layers) if is_store(folder) else None
-    plan = planning.make_plan(files, store, encoding, rank, world_size)
+    plan = planning.make_plan(files, store, encoding, rank, world_size, others)
     videos = dict(plan.current)
     result = Extraction(str(folder), unchanged=[*videos, *(source.given for source in plan.moved)])
 
@@ -131,10 +135,11 @@ def update(
 
     for file, reason in plan.broken.items():
         skip(file, reason)
-    if plan.jobs:
+    if plan.jobs or plan.copied:
         planning.require_disk(folder, plan.bytes)
-        frames = sum(job.frames for job in plan.jobs)
         result.estimated_bytes = plan.bytes
+    if plan.jobs:
+        frames = sum(job.frames for job in plan.jobs)
         result.estimated_seconds = frames * planning.seconds_a_frame(encoder)
         log.info(
             "to extract: %s, %s frames at %g a second; about %s on %s, and %s in %s",
@@ -142,7 +147,7 @@ def update(
             *(tqdm.format_interval(math.ceil(result.estimated_seconds)), encoder.device),
             *(in_bytes(plan.bytes), folder),
         )
-    if dry_run or not (store or plan.jobs):
+    if dry_run or not (store or plan.jobs or plan.copied):
         return result, videos
 
     try:
@@ -150,6 +155,9 @@ def update(
         records.follow_encoder(store, encoder.name)
         for source, video in plan.moved.items():
             videos[source.given] = records.relink(store, video, source)
+        for source, (origin, video) in plan.copied.items():
+            videos[source.given] = writing.copy_video(store, source, origin, video)
+            result.extracted.append(source.given)
         pipeline = Pipeline(store, encoder, bar=rank == 0)
         with contextlib.closing(pipeline.run(plan.jobs)) as outcomes:
             for job, outcome in outcomes:

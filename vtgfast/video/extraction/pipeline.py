@@ -75,17 +75,20 @@ class Pipeline:
 
     def _decode(self, job: Job) -> Iterator[_Batch | _End]:
         source, framing = job.source, self._encoder.framing
-        pictures, repeats = [], []
+        pictures: list[np.ndarray] = []
+        repeats: list[int] = []
         with open_video(source.given) as video:
             converter = FrameConverter(video.pixel_aspect)
             for frame, count in video.sample(self._store.encoding.fps, job.first):
-                pictures.append(
-                    framing.crop(converter.to_rgb(frame, *framing.scaled(*converter.shape(frame))))
-                )
-                repeats.append(count)
+                picture = framing.crop(converter.to_rgb(frame, *framing.scaled(*converter.shape(frame))))
+                if pictures and np.array_equal(picture, pictures[-1]):
+                    repeats[-1] += count
+                    continue
                 if len(pictures) == self._encoder.batch_size:
                     yield _Batch(np.stack(pictures), repeats)
                     pictures, repeats = [], []
+                pictures.append(picture)
+                repeats.append(count)
         if pictures:
             yield _Batch(np.stack(pictures), repeats)
         if video.damaged_packets:

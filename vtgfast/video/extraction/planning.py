@@ -1,14 +1,12 @@
 """What an extraction has to do, and whether it fits."""
 
 import dataclasses
-import functools
 import heapq
 import logging
 import math
 import os
 import shutil
 import time
-from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -21,8 +19,8 @@ from vtgfast.utils.phrases import in_bytes
 from vtgfast.video.decoding import BrokenVideo, frame_count, open_video
 from vtgfast.video.encoders.interface import Encoder
 from vtgfast.video.extraction import records, writing
+from vtgfast.video.extraction.same_files import MovedVideos, StoredCopies
 from vtgfast.video.extraction.source_file import SourceFile
-from vtgfast.video.paths import absolute
 
 log = logging.getLogger(__name__)
 
@@ -44,15 +42,23 @@ class Plan:
     jobs: list[Job] = dataclasses.field(default_factory=list)
     current: dict[str, Video] = dataclasses.field(default_factory=dict)
     moved: dict[SourceFile, Video] = dataclasses.field(default_factory=dict)
+    copied: dict[SourceFile, tuple[Store, Video]] = dataclasses.field(default_factory=dict)
     broken: dict[str, str] = dataclasses.field(default_factory=dict)
     bytes: int = 0  # that all ranks will write
 
 
 def make_plan(
-    files: Sequence[str], store: Store | None, encoding: Encoding, rank: int, world_size: int
+    files: Sequence[str],
+    store: Store | None,
+    encoding: Encoding,
+    rank: int,
+    world_size: int,
+    others: Sequence[Store] = (),
 ) -> Plan:
+    """`others` are stores of the same encoder, whose rows may be copied."""
     plan, own_files = Plan(), set(share_out(files, world_size)[rank])
-    moved = _MovedVideos(store, files) if store else None
+    moved = MovedVideos(store, files) if store else None
+    copies = StoredCopies([store, *others] if store else others, encoding, files)
     row_bytes = 2 * sum(math.prod(row) for row in encoding.row_shapes.values())
     for file in tqdm(files, "reading headers", leave=False, disable=None, delay=1):
         into = plan if file in own_files else Plan()  # the others' files count only for the disk
@@ -66,6 +72,9 @@ def make_plan(
                     into.moved[source] = video
             elif moved and (same := moved.take(source)):
                 into.moved[source] = same
+            elif copy := copies.find(source):
+                into.copied[source] = copy
+                plan.bytes += copy[1].frames * row_bytes + _BYTES_A_VIDEO
             else:
                 first = writing.resumable_rows(store, source) if store else 0
                 with open_video(file) as opened:
@@ -107,34 +116,3 @@ def seconds_a_frame(encoder: Encoder) -> float:
     began = time.perf_counter()
     encoder.pictures(blank)
     return (time.perf_counter() - began) / len(blank)
-
-
-def _shared_ending(one: str, other: str) -> int:
-    return len(os.path.commonprefix([one[::-1], other[::-1]]))  # noqa: RUF071 (letters will do)
-
-
-class _MovedVideos:
-    """Finds the stored video that a file is the same as, byte for byte, after a move or a touch."""
-
-    def __init__(self, store: Store, files: Sequence[str]) -> None:
-        self._store, self._files = store, files
-
-    @functools.cached_property
-    def _by_size(self) -> dict[int, dict[Video, str]]:
-        """With each one's place now. A file that is being extracted keeps its own record."""
-        given, table = set(map(absolute, self._files)), defaultdict[int, dict[Video, str]](dict)
-        for video in records.all_stored(self._store):
-            own = video.source in given
-            table[video.size][video] = video.source if own else self._store.locate(video)
-        return table
-
-    def take(self, source: SourceFile) -> Video | None:
-        alike = self._by_size[source.size]
-        free = [v for v, at in alike.items() if not os.path.exists(at) or os.path.samefile(at, source.path)]
-        digest = source.digest() if free else None
-        # Of identical files, each takes the record whose path ends most like its own.
-        for video in sorted(free, key=lambda video: -_shared_ending(video.source, source.path)):
-            if video.digest == digest and records.is_whole(self._store, video):
-                del alike[video]
-                return video
-        return None

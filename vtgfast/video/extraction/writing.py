@@ -117,6 +117,15 @@ def writing_video(store: Store, source: SourceFile, first: int) -> Iterator[Vide
                     path.unlink(missing_ok=True)
 
 
+def copy_video(store: Store, source: SourceFile, origin: Store, video: Video) -> Video:
+    """Give `source` the rows that `origin` has for `video`, which is the same file byte for byte."""
+    with writing_video(store, source, 0) as writer:
+        assert writer is not None
+        arrays = {kind: origin.array(kind, video) for kind in store.encoding.row_shapes}
+        writer.append(arrays, [1] * video.frames)
+        return writer.commit(video.duration, video.digest)
+
+
 def _rows_path(store: Store, source: SourceFile, kind: str) -> Path:
     return store.folder / records.WORK / f"{key_of(source.path)}.{source.array}.{kind}.rows"
 
