@@ -1,4 +1,4 @@
-import itertools
+import json
 import os
 import re
 import shutil
@@ -7,14 +7,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support.videos import av, number_of, numbered, write_colours, write_video
+from tests.support.videos import COLOURS, av, number_of, numbered, write_colours, write_video
 from vtgfast.cli import main
+from vtgfast.data import InputError
 from vtgfast.reports.moments import clock
 from vtgfast.video import Library, extract, find
 from vtgfast.video.clips import write_clip
+from vtgfast.video.encoders.clip import ClipEncoder
+from vtgfast.video.extraction import planning
 from vtgfast.video.search import index
 from vtgfast.video.search import library as search
-from vtgfast.video.search.zero_shot import spans_of
 
 
 @pytest.fixture
@@ -37,7 +39,7 @@ RED = [("all red.mp4", 0, 4), ("long.mp4", 400, 407), ("long.mp4", 437, 439.5)]
 
 def test_scores_compare_where_most_videos_lack_the_moment(videos, clip, call):
     found, _ = call("find", "a red screen", videos, "--encoder", clip, "--top", 6)
-    assert [list(moment) for moment in found] == [["video", "start", "end", "score"]] * 6
+    assert [list(moment) for moment in found] == [["video", "start", "end", "score", "peak"]] * 6
     scores = [moment["score"] for moment in found]
     assert scores == sorted(scores, reverse=True)
     assert places(found[:3]) == RED
@@ -53,7 +55,7 @@ def test_scores_compare_where_most_videos_lack_the_moment(videos, clip, call):
 
 def test_times_are_printed_for_people(videos, clip, capsys):
     assert main(["find", "a blue screen", str(videos / "long.mp4"), "--encoder", clip, "--top", "1"]) == 0
-    assert capsys.readouterr().out.split()[-3:-1] == ["6:47.0", "7:17.0"]
+    assert capsys.readouterr().out.split()[-4:-2] == ["6:47.0", "7:17.0"]
     assert [clock(time) for time in (0, 59.96, 83.5, 3723)] == ["0:00.0", "1:00.0", "1:23.5", "1:02:03.0"]
 
 
@@ -141,24 +143,88 @@ def test_mistakes_get_one_message(tmp_path, videos, clip, siglip, call):
         (("red", tmp_path / "t"), "different encoders"),
         (("red", "--report", video), "not an .html page"),
         (("red", "--cut", video), "not a folder"),
+        (("red", "--only", "absent"), "--only absent: not among the videos"),
+        (("red", "--image", video), "with --image, give no sentence"),
+        ((video, "--image", __file__), "not a picture that can be read"),
+        ((video, "--image", tmp_path / "absent.png"), "absent.png: No such file"),
     ]:
         assert message in call("find", arguments[0], tmp_path / "s", *arguments[1:], status=2)[1]
+    with pytest.raises(InputError, match="one sentence, not list"):
+        Library(tmp_path / "s").find(["a red screen", "a blue screen"])
 
 
-def test_a_span_bridges_a_dip_and_ends_with_its_scene():
-    curve = np.array([0, 0, 0.1, 0.12, 0.06, 0.11, 0.1, 0, 0, 0, 0.08, 0, 0], np.float32)
-    assert [span[1:] for span in itertools.islice(spans_of(curve, 99), 2)] == [(2, 7), (10, 11)]
+@pytest.mark.parametrize("packed_from", [2, 32])
+def test_a_search_keeps_to_some_videos_or_to_one_moment_each(
+    tmp_path, videos, clip, call, monkeypatch, packed_from
+):
+    monkeypatch.setattr(index, "PACKED_VIDEOS", packed_from)
+    extract(videos, store := tmp_path / "s", encoder=clip)
+    library = Library(store)
+    every = library.find("a red screen", top=99)
+    some = [moment for moment in every if Path(moment.video).stem in ("long", "blue", "grey")]
+    assert library.find("a red screen", top=99, only=["long", "blue.mp4", videos / "grey.mp4"]) == some
+    firsts = list({moment.video: moment for moment in reversed(every)}.values())
+    assert places(library.find("a red screen", top=99, per_video=True)) == places(firsts)
+    found, _ = call("find", "a red screen", store, "--only", "long", "all red", "--per-video")
+    assert places(found) == RED[:2]
 
 
-@pytest.mark.parametrize("longest", [1, 4, 50])
-def test_spans_are_ordered_apart_and_hold_their_peak(longest):
-    curve = np.random.default_rng(0).normal(0, 0.02, 200).astype(np.float32)
-    spans = list(spans_of(curve, longest))
-    assert spans[0][0] == curve.max()
-    assert [span[0] for span in spans] == sorted((span[0] for span in spans), reverse=True)
-    assert all(score in curve[start:stop] and stop - start <= longest for score, start, stop in spans)
-    frames = [frame for _, start, stop in spans for frame in range(start, stop)]
-    assert len(frames) == len(set(frames))
+@pytest.mark.parametrize(
+    ("name", "mode"), [("a.jpg", "RGB"), ("a.jpg", "CMYK"), ("a.png", "P"), ("a.webp", "RGBA")]
+)
+def test_a_picture_finds_its_like(tmp_path, videos, clip, call, name, mode):
+    from PIL import Image
+
+    picture = Image.new("RGB", (50, 70), tuple(COLOURS["red"]))
+    (picture.quantize() if mode == "P" else picture.convert(mode)).save(tmp_path / name)
+    found, _ = call("find", "--image", tmp_path / name, videos, "--encoder", clip, "--top", 3)
+    assert places(found) == RED
+
+
+def test_the_peak_is_the_best_frame_and_a_thumbnail_shows_it(tmp_path, clip, monkeypatch):
+    from vtgfast.video.search import results
+
+    colours = [COLOURS["blue"]] * 40 + [(200, 40, 60)] * 12 + [COLOURS["blue"]] * 40
+    colours[40] = COLOURS["red"]
+    write_video(
+        tmp_path / "a.mkv", [np.full((32, 32, 3), c, np.uint8) for c in colours], rate=1, codec="ffv1"
+    )
+    times, thumbnail = [], results._thumbnail
+    monkeypatch.setattr(results, "_thumbnail", lambda path, time: times.append(time) or thumbnail(path, time))
+    (moment,) = find("a red screen", tmp_path / "a.mkv", encoder=clip, top=1, report=tmp_path / "r.html")
+    assert (moment.start, moment.end, moment.peak) == (40, 52, 40.5)
+    assert times == [40.5, 46, 50]
+
+
+def test_predict_with_no_run_gives_what_find_does_to_evaluate(tmp_path, videos, clip, call):
+    extract(videos, store := tmp_path / "s", encoder=clip)
+    labels, out = tmp_path / "labels.csv", tmp_path / "out.jsonl"
+    labels.write_text("video,start,end,query\nlong,407,437,a blue screen\nwhite.mp4,5,7,a green screen\n")
+    call("predict", "--queries", labels, "--features", store, "--out", out)
+    assert call("evaluate", "--predictions", out, "--truth", labels)[0]["mIoU"] == 100
+    moments = find("a blue screen", store, only="long", top=10)
+    first = json.loads(out.read_text().splitlines()[0])
+    assert first["pred_relevant_windows"] == [[m.start, m.end, m.score] for m in moments]
+    labels.write_text("video,start,end,query\nabsent,0,1,a blue screen\n")
+    for features, message in ((store, "has no video 'absent'"), (videos, "need a trained RUN")):
+        assert (
+            message in call("predict", "--queries", labels, "--features", features, "--out", out, status=2)[1]
+        )
+
+
+def test_nothing_is_encoded_twice(tmp_path, clip, monkeypatch):
+    counts, pictures = [], ClipEncoder.pictures
+    monkeypatch.setattr(planning, "seconds_a_frame", lambda encoder: 1)
+    monkeypatch.setattr(
+        ClipEncoder,
+        "pictures",
+        lambda self, batch, *more: counts.append(len(batch)) or pictures(self, batch, *more),
+    )
+    video = write_colours(tmp_path / "a.mkv", ("grey", 40), ("red", 7), ("grey", 9), codec="ffv1")
+    extract(video, store := tmp_path / "s", encoder=clip)
+    extract(shutil.copy(video, tmp_path / "b.mkv"), store)
+    found = find("a red screen", [store, video, shutil.copy(video, tmp_path / "c.mkv")], top=3)
+    assert (places(found), counts) == ([(f"{name}.mkv", 40, 47) for name in "abc"], [3])
 
 
 def test_cut_saves_each_moment(tmp_path, videos, clip, call):

@@ -65,6 +65,7 @@ def test_it_is_searched_where_it_has_been_moved_to(home, call):
     before = files_in(home)
     found, errors = call("find", RED, home / "store", "--top", 1)
     best = {"video": str(home / "videos/a.mp4"), "start": 2, "end": 5, "score": pytest.approx(1, abs=0.01)}
+    assert 2 < found[0].pop("peak") < 5
     assert (found, errors) == ([best], "")
     assert files_in(home) == before
 

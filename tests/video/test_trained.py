@@ -91,6 +91,10 @@ def test_scores_compare_across_crops_and_videos(home, haystack):
     assert len(moments) == 30
     assert_finds_the_red(moments[:3])
     assert moments[2].score > moments[3].score + 0.1
+    assert all(moment.start <= moment.peak <= moment.end for moment in moments)
+    firsts = library.find(RED, per_video=True, only=["long", "short"])
+    assert firsts == [next(m for m in moments if m.video == first.video) for first in firsts]
+    assert sorted(Path(first.video).stem for first in firsts) == ["long", "short"]
     threshold = moments[2].score - 0.05
     assert library.find(RED, min_score=threshold) == moments[:3]
     assert find(RED, haystack.parent / "videos/0.mp4", run=home / "run", min_score=threshold) == []

@@ -3,15 +3,18 @@
 import argparse
 import logging
 
-from vtgfast import training
+from vtgfast import training, video
 from vtgfast.cli import common
-from vtgfast.data.labels.predictions import FORMATS
+from vtgfast.data.labels.predictions import FORMATS, Prediction
+from vtgfast.utils.errors import InputError
 
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run folder")
+    parser.add_argument(
+        "run", nargs="?", metavar="RUN", help="a run folder; with none, a store is searched as by find"
+    )
     parser.add_argument("--queries", required=True, metavar="F", help="the queries; they need no labels")
     common.add_features(parser, required=True)
     common.add_fps(parser, "the store's, or that of training")
@@ -37,8 +40,20 @@ def run(arguments: argparse.Namespace) -> None:
         "trust_features",
         "device",
     )
-    predictions = training.predict(arguments.run, **{name: getattr(arguments, name) for name in names})
+    if arguments.run is None:
+        predictions = _without_run(arguments)
+    else:
+        predictions = training.predict(arguments.run, **{name: getattr(arguments, name) for name in names})
     if arguments.json:
         common.print_json({"out": arguments.out, "queries": len(predictions)})
     else:
         log.info("%s: predictions for %d queries", arguments.out, len(predictions))
+
+
+def _without_run(arguments: argparse.Namespace) -> list[Prediction]:
+    if len(arguments.features) > 1:
+        raise InputError("with no RUN, --features is one store; a RUN goes before the options")
+    if arguments.fps or arguments.trust_features or arguments.checkpoint != "best":
+        raise InputError("--fps, --trust-features and --checkpoint are for a RUN")
+    options = {name: getattr(arguments, name) for name in ("durations", "out", "format", "device")}
+    return video.predict(arguments.queries, arguments.features[0], encoder=arguments.text, **options)

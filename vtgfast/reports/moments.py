@@ -18,6 +18,7 @@ class Card(NamedTuple):
     start: float
     end: float
     score: float
+    peak: float | None = None
     link: str | None = None  # from the page to the video
     origin: float = 0.0  # where the file's clock starts, which a browser counts from 0
     thumbnails: Sequence[bytes] = ()  # JPEG
@@ -165,7 +166,7 @@ def _button(rank: int, card: Card, name: str, video: int) -> Element:
     return tag(
         "button",
         tag("span", tag("b", f"{rank}. {times}"), tag("span", f"{card.score:.3f}"), class_="line"),
-        tag("span", name, class_="muted"),
+        tag("span", name if card.peak is None else f"{name}, best at {clock(card.peak)}", class_="muted"),
         tag("span", pictures, class_="strip"),
         class_="moment",
         data_video=video,

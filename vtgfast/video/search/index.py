@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +13,9 @@ import torch
 from torch import Tensor
 
 from vtgfast.data.features.store import Store, Video, key_of
+from vtgfast.data.labels.naming import Names
 from vtgfast.utils.atomic import replacing
+from vtgfast.utils.errors import InputError
 from vtgfast.video.paths import cache_folder
 
 log = logging.getLogger(__name__)
@@ -89,6 +91,23 @@ def index_store(store: Store) -> VideoIndex:
             "searching %s file by file, as it cannot be packed into the cache: %s", store.folder, error
         )
         return index
+
+
+def narrowed(indexes: Sequence[VideoIndex], wanted: Sequence[str]) -> list[VideoIndex]:
+    """The same with only some videos, each named by its path, its file's name or its stem."""
+    if not wanted:
+        raise InputError("--only names no video")
+    listed = [dict(map(index.video, range(len(index)))) for index in indexes]
+    places = {name: os.path.realpath(name) for videos in listed for name in videos}
+    # A link is known by its own name, and a file that is in two indexes only once.
+    by_place = {place: name for name, place in places.items()}
+    names, chosen = Names(Path(name).as_posix() for name in by_place.values()), set()
+    for name in wanted:
+        if (found := name if os.path.realpath(name) in by_place else names.resolve(name)) is None:
+            raise InputError(f"--only {name}: not among the videos")
+        chosen.add(os.path.realpath(found))
+    parts = ({name: video for name, video in videos.items() if places[name] in chosen} for videos in listed)
+    return [VideoIndex(index.store, part) for index, part in zip(indexes, parts, strict=True) if part]
 
 
 def _by_place(store: Store) -> dict[str, Video]:

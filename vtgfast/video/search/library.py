@@ -2,11 +2,10 @@
 
 import functools
 import heapq
-import itertools
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import torch
@@ -22,20 +21,20 @@ from vtgfast.video.encoders.interface import Encoder
 from vtgfast.video.extra import require_extra
 from vtgfast.video.extraction.command import DEFAULT_FPS, check_sampling, update
 from vtgfast.video.extraction.source_file import SourceFile
-from vtgfast.video.paths import cache_folder, has_video_name, video_files
-from vtgfast.video.search.index import VideoIndex, index_store
+from vtgfast.video.paths import cache_folder, video_files
+from vtgfast.video.search.checks import check_options, check_query, check_stores
+from vtgfast.video.search.example import read_example
+from vtgfast.video.search.index import VideoIndex, index_store, narrowed
 from vtgfast.video.search.moments import Hit, Moment, Search
 from vtgfast.video.search.trained import search_with_run
+from vtgfast.video.search.windows import DEFAULT_MAX_LENGTH, DEFAULT_TOP
 from vtgfast.video.search.zero_shot import ZeroShotSearch
 
 log = logging.getLogger(__name__)
 
-DEFAULT_TOP = 5
-DEFAULT_MAX_LENGTH = 300.0
-
 
 def find(
-    query: str,
+    query: str | None,
     videos: PathLike | Iterable[PathLike],
     *,
     run: PathLike | None = None,
@@ -48,18 +47,31 @@ def find(
     max_length: float | None = None,
     report: PathLike | None = None,
     cut: PathLike | None = None,
+    image: PathLike | None = None,
+    only: PathLike | Iterable[PathLike] | None = None,
+    per_video: bool = False,
 ) -> list[Moment]:
     """Find the moments that a sentence describes. For several sentences, keep a `Library`.
 
     Args:
-        query, top, min_score, max_length, report, cut: As for `Library.find`.
+        query, top, min_score, max_length, report, cut, image, only, per_video: As for `Library.find`.
         videos, run, text, encoder, fps, device: As for `Library`.
 
     Returns:
         The moments, best first.
     """
     library = Library(videos, run=run, text=text, encoder=encoder, fps=fps, device=device)
-    return library.find(query, top=top, min_score=min_score, max_length=max_length, report=report, cut=cut)
+    return library.find(
+        query,
+        top=top,
+        min_score=min_score,
+        max_length=max_length,
+        report=report,
+        cut=cut,
+        image=image,
+        only=only,
+        per_video=per_video,
+    )
 
 
 class Library:
@@ -100,19 +112,22 @@ class Library:
         self._files = video_files([path for path in paths if not is_store(path)])
         self._run = None if run is None else LoadedRun(run, device=self._device)
         self._encoder_name = encoder
-        _check_stores(self._stores, fps)
+        check_stores(self._stores, fps)
         if self._run:
             self._check_run(self._run)
 
     def find(
         self,
-        query: str,
+        query: str | None = None,
         *,
         top: int = DEFAULT_TOP,
         min_score: float | None = None,
         max_length: float | None = None,
         report: PathLike | None = None,
         cut: PathLike | None = None,
+        image: PathLike | None = None,
+        only: PathLike | Iterable[PathLike] | None = None,
+        per_video: bool = False,
     ) -> list[Moment]:
         """Find the moments that a sentence describes.
 
@@ -123,18 +138,23 @@ class Library:
             max_length: The longest moment, in seconds.
             report: An HTML page to write, with a player.
             cut: A folder to save each moment in, as an MP4 file.
+            image: A picture file to search by, in place of a sentence.
+            only: The videos to search, each by its path, its file's name or its stem; by default all.
+            per_video: Give no video more than its best moment.
 
         Returns:
             The moments, best first.
         """
-        _check_request(query, top, min_score, max_length, report, cut)
-        searches = self._searches(query, max_length)
-        ranked = heapq.merge(*map(_labelled, self._indexes, searches), key=lambda item: -item[0].score)
+        check_query(query, image)
+        check_options(top, min_score, max_length, report, cut)
+        start_search = self._prepare(query, image, max_length)
+        indexes = self._indexes if only is None else narrowed(self._indexes, each_path(only))
+        found = (_labelled(index, start_search(index), per_video) for index in indexes)
+        ranked = heapq.merge(*found, key=lambda item: -item[0].score)
         moments, curves = [], {}
         for hit, index, search in self._once_each(ranked):
             name, video = index.video(hit.video)
-            start, end = round(hit.start, 3), round(min(hit.end, video.duration), 3)
-            moment = Moment(name, start, end, round(hit.score, 4))
+            moment = hit.moment(name, video.duration)
             if min_score is not None and moment.score < min_score:
                 break
             moments.append(moment)
@@ -149,7 +169,9 @@ class Library:
             if report is not None:
                 method = f"the run {self._run.folder}" if self._run else self._encoder.name
                 timelines = {name: Timeline(seconds, *curve()) for name, (seconds, curve) in curves.items()}
-                results.write_report(report, query, method, moments, timelines)
+                results.write_report(
+                    report, query or f"Like {os.path.basename(image or '')}", method, moments, timelines
+                )
             if cut is not None:
                 self.skipped |= results.save_clips(Path(cut), moments)
         return moments
@@ -173,8 +195,10 @@ class Library:
         if run.encoding is None:
             log.warning("%s was not trained on a store, so it cannot confirm the encoder", run.folder)
 
-    def _searches(self, query: str, max_length: float | None) -> Sequence[Search]:
-        """A query that cannot be encoded is refused before any video is extracted."""
+    def _prepare(
+        self, query: str | None, image: PathLike | None, max_length: float | None
+    ) -> Callable[[VideoIndex], Search]:
+        """What searches one index. A bad query is refused here, before any video is extracted."""
         if self._run is None:
             slowest = min([store.encoding.fps for store in self._stores] or [self._files_fps])
             if max_length and max_length * slowest < 1 - 1e-9:
@@ -182,15 +206,17 @@ class Library:
                     f"--max-length {max_length:g}: a frame lasts {1 / slowest:g} s; shorter moments need a "
                     "higher --fps"
                 )
-            vector = self._encoder.sentence(query)
-            return [
-                ZeroShotSearch(index, vector, max_length or DEFAULT_MAX_LENGTH) for index in self._indexes
-            ]
+            vector = (
+                self._encoder.sentence(query or "") if image is None else read_example(image, self._encoder)
+            )
+            return lambda index: ZeroShotSearch(index, vector, max_length or DEFAULT_MAX_LENGTH)
+        if query is None:
+            raise InputError("--image is for the encoder alone; a --run reads sentences")
         self._run.require_sentence(query, self._text)
         if self._run.encoding and self._run.text_encoder == self._run.video_encoder and self._text is None:
             self._encoder.sentence(query)
         options = max_length or math.inf, self._run, self._text, lambda text: self._encoder.sentence(text)
-        return [search_with_run(index, query, *options) for index in self._indexes]
+        return lambda index: search_with_run(index, query, *options)
 
     @staticmethod
     def _once_each(
@@ -240,52 +266,13 @@ class Library:
         folder = (
             cache_folder() / f"stores-{VERSION}" / f"{self._encoder.fingerprint}-{float(fps)}fps-{layers}"
         )
-        done, videos = update(folder, self._files, self._encoder, fps, layers)
+        done, videos = update(folder, self._files, self._encoder, fps, layers, others=self._stores)
         self.skipped |= done.skipped
         return [VideoIndex(Store(folder), videos)] if videos else []
 
 
-def _labelled(index: VideoIndex, search: Search) -> Iterator[tuple[Hit, VideoIndex, Search]]:
-    return ((hit, index, search) for hit in search.hits())
-
-
-def _check_stores(stores: Sequence[Store], fps: float | None) -> None:
-    for one, other in itertools.pairwise(stores):
-        message = (
-            f"{one.folder} and {other.folder} are from different encoders, so their scores do not compare"
-        )
-        one.encoding.require_encoder(other.encoding.encoder, other.encoding.fingerprint, message)
-    for store in stores:
-        if fps not in (None, store.encoding.fps):
-            raise InputError(f"--fps {fps:g}: {store.folder} was made with {store.encoding.fps:g}")
-
-
-def _check_request(
-    query: str,
-    top: int,
-    min_score: float | None,
-    max_length: float | None,
-    report: PathLike | None,
-    cut: PathLike | None,
-) -> None:
-    if not query.strip():
-        raise InputError("the query is empty")
-    # `find videos/*` would otherwise take the first video for the query.
-    if has_video_name(query) and os.path.isfile(query):
-        raise InputError(f"{query}: a video, where the query belongs; put a sentence in quotes before it")
-    if top < 1:
-        raise InputError(f"--top must be 1 or more, not {top}")
-    if min_score is not None and math.isnan(min_score):
-        raise InputError("--min-score must be a number")
-    if max_length is not None and not max_length > 0:
-        raise InputError(f"--max-length must be above 0, not {max_length:g}")
-    if report is not None and os.path.isdir(report):
-        raise InputError(f"--report {report}: a folder; name the page to write")
-    # `--report videos/*` would otherwise take the first video for the page.
-    if report is not None and os.path.isfile(report) and Path(report).suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--report {report}: it exists, and is not an .html page to replace")
-    if cut is not None and os.path.exists(cut) and not os.path.isdir(cut):
-        raise InputError(f"--cut {cut}: a file, not a folder")
+def _labelled(index: VideoIndex, search: Search, per_video: bool) -> Iterator[tuple[Hit, VideoIndex, Search]]:
+    return ((hit, index, search) for hit in search.hits(per_video))
 
 
 def _warn_if_stale(store: Store, video: Video) -> None:

@@ -12,12 +12,16 @@ from vtgfast.utils.phrases import printable
 
 @dataclasses.dataclass(frozen=True)
 class Moment:
-    """A stretch of the file `video`, from `start` to `end` seconds. A higher `score` fits better."""
+    """A stretch of the file `video`, from `start` to `end` seconds. A higher `score` fits better.
+
+    `peak` is the time of the frame in it that fits best.
+    """
 
     video: str
     start: float
     end: float
     score: float
+    peak: float | None = dataclasses.field(default=None, compare=False)
 
     def __str__(self) -> str:
         return f"{clock(self.start)} - {clock(self.end)}  {self.score:.3f}  {printable(self.video)}"
@@ -28,13 +32,19 @@ class Hit(NamedTuple):
     video: int  # its place in the index
     start: float  # seconds; the end may lie past the video's
     end: float
+    peak: float
+
+    def moment(self, name: str, duration: float) -> Moment:
+        end = min(self.end, duration)
+        peak = min(self.peak, end)
+        return Moment(name, round(self.start, 3), round(end, 3), round(self.score, 4), round(peak, 3))
 
 
 class Search(Protocol):
     """One query in one index."""
 
-    def hits(self) -> Iterator[Hit]:
-        """Best first, each worked out when it is asked for."""
+    def hits(self, per_video: bool = False) -> Iterator[Hit]:
+        """Best first, each worked out when it is asked for. With `per_video`, only each video's best."""
 
     def curve(self, video: int) -> tuple[np.ndarray, float]:
         """A score for each of a video's frames, and their rate."""

@@ -21,7 +21,7 @@ from vtgfast.video.search.moments import Moment
 
 log = logging.getLogger(__name__)
 
-_THUMBNAILS = (1 / 6, 1 / 2, 5 / 6)  # of the way through a moment
+_THUMBNAILS = (1 / 6, 1 / 2, 5 / 6)  # of the way through a moment; the nearest gives way to the peak
 _THUMBNAIL_SIDE = 320
 _PREVIEWS = 10
 _PREVIEW_SECONDS = 15.0
@@ -58,8 +58,11 @@ def write_report(
 
 def _card(moment: Moment, page: PathLike, with_preview: bool) -> Card:
     name, start, end = moment.video, moment.start, moment.end
+    times = [start + share * (end - start) for share in _THUMBNAILS]
+    if (peak := moment.peak) is not None:
+        times[times.index(min(times, key=lambda time: abs(time - peak)))] = peak
     try:
-        thumbnails = [_thumbnail(name, start + share * (end - start)) for share in _THUMBNAILS]
+        thumbnails = [_thumbnail(name, time) for time in times]
         preview = io.BytesIO()
         if with_preview:
             stop = min(end, start + _PREVIEW_SECONDS)
@@ -68,8 +71,10 @@ def _card(moment: Moment, page: PathLike, with_preview: bool) -> Card:
             origin = video.origin
     except BrokenVideo as error:
         log.warning("no pictures for the page: %s", error)
-        return Card(name, start, end, moment.score)
-    return Card(name, start, end, moment.score, _link(name, page), origin, thumbnails, preview.getvalue())
+        return Card(name, start, end, moment.score, peak)
+    return Card(
+        name, start, end, moment.score, peak, _link(name, page), origin, thumbnails, preview.getvalue()
+    )
 
 
 def _thumbnail(path: str, time: float) -> bytes:

@@ -93,13 +93,13 @@ class TrainedSearch:
     ) -> None:
         self._run, self._dataset, self._scorer, self._max_length = run, dataset, scorer, max_length
 
-    def hits(self) -> Iterator[Hit]:
+    def hits(self, per_video: bool = False) -> Iterator[Hit]:
         candidates = np.concatenate(list(self._candidates()))
         kept: dict[int, list[Hit]] = defaultdict(list)
         for row in np.argsort(-candidates[:, 0], kind="stable"):
-            score, video, start, end = candidates[row].tolist()
-            hit = Hit(score, int(video), start, end)
-            if not any(_same_moment(hit, other) for other in kept[hit.video]):
+            score, video, start, end, peak = candidates[row].tolist()
+            hit = Hit(score, int(video), start, end, peak)
+            if not any(per_video or _same_moment(hit, other) for other in kept[hit.video]):
                 kept[hit.video].append(hit)
                 yield hit
 
@@ -111,7 +111,7 @@ class TrainedSearch:
         ).numpy(), self._dataset.rates[video]
 
     def _candidates(self) -> Iterator[np.ndarray]:
-        """Rows of (score, video, start, end)."""
+        """Rows of (score, video, start, end, peak)."""
         run = self._run
         with devices.working_on(run.device):
             decoded = decode_crops(
@@ -134,9 +134,12 @@ class TrainedSearch:
         windows, lengths, preference = windows[real], lengths[real], preference[real] / preference.max()
         places = np.arange(size)
         shares = (np.minimum(windows[:, 1:], places + 1) - np.maximum(windows[:, :1], places)).clip(min=0)
-        means = torch.from_numpy(shares / lengths[:, None]).float() @ self._scorer.frames(crop)
+        frames = self._scorer.frames(crop)
+        means = torch.from_numpy(shares / lengths[:, None]).float() @ frames
         scores = self._scorer.fit(means).numpy() + self._scorer.model_weight * np.log(preference)
-        return np.column_stack([scores, np.full(len(scores), video), (windows + crop.start) / rate])
+        peaks = np.where(shares > 0, self._scorer.fit(frames).numpy(), -np.inf).argmax(1) + 0.5
+        times = np.column_stack([windows, peaks.clip(*windows.T)])
+        return np.column_stack([scores, np.full(len(scores), video), (times + crop.start) / rate])
 
 
 def _same_moment(one: Hit, other: Hit) -> bool:

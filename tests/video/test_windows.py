@@ -1,0 +1,74 @@
+import doctest
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from vtgfast.data import InputError
+from vtgfast.video import find_windows
+
+
+def edges(*arguments, **options):
+    return [window[:2] for window in find_windows(*arguments, **options)]
+
+
+def test_a_window_bridges_a_dip_and_ends_with_its_scene():
+    curve = [0, 0, 0.1, 0.12, 0.06, 0.11, 0.1, 0, 0, 0, 0, 0, 0, 0.08, 0, 0]
+    assert find_windows(curve, fps=2, top=2) == [(1, 3.5, 0.12), (6.5, 7, 0.08)]
+
+
+@pytest.mark.parametrize("fps", [0.5, 1, 30])
+def test_an_hour_with_three_scenes_gives_three_windows(fps):
+    scenes = [(100, 112, 1.0), (1500, 1560, 0.7), (3000, 3240, 0.8)]
+    curve = np.random.default_rng(0).normal(0, 0.1, int(3600 * fps))
+    for start, end, height in scenes:
+        curve[int(start * fps) : int(end * fps)] += height
+    np.testing.assert_allclose(sorted(edges(curve, fps=fps, top=3)), np.array(scenes)[:, :2], atol=2)
+
+
+def test_minutes_of_a_faint_likeness_do_not_beat_a_match():
+    curve = np.zeros(3600)
+    curve[500:800], curve[2000:2010] = 0.25, 1
+    assert edges(curve, top=2) == [(2000, 2010), (500, 800)]
+
+
+def test_the_manuals_example_holds():
+    page = (Path(__file__).parents[2] / "docs/video.md").read_text(encoding="utf-8")
+    example = doctest.DocTestParser().get_doctest(page.replace("```", ""), {}, "video.md", None, 0)
+    assert doctest.DocTestRunner().run(example) == (0, 2)
+
+
+def test_an_even_curve_is_one_window():
+    assert find_windows(torch.full([250], 3, dtype=torch.bfloat16)) == [(0, 250, 3)]
+    assert edges([7] * 5, max_length=2) == [(0, 2), (2, 4), (4, 5)]
+    assert (find_windows([1]), find_windows([])) == ([(0, 1, 1)], [])
+
+
+@pytest.mark.parametrize(("seed", "longest"), list(itertools.product(range(4), [1, 4, np.inf])))
+def test_windows_are_ordered_apart_and_alike_at_any_scale(seed, longest):
+    curve = np.random.default_rng(seed).normal(size=120).cumsum().round(seed)  # with ties
+    windows = find_windows(curve, top=999, max_length=longest)
+    peaks = [curve[int(start) : int(end)].max() for start, end, _ in windows]
+    assert [score for *_, score in windows] == [max(peaks[rank:]) for rank in range(len(peaks))]
+    assert all(0 < end - start <= longest for start, end, _ in windows)
+    assert sorted(frame for a, b, _ in windows for frame in range(int(a), int(b))) == list(range(120))
+    for scale, offset in ((1e-6, 0), (0.01, -5), (1e9, 1e10)):
+        assert edges(curve * scale + offset, top=999, max_length=longest) == [w[:2] for w in windows]
+
+
+@pytest.mark.parametrize(
+    ("scores", "options", "message"),
+    [
+        ([0, np.nan], {}, r"scores\[1\] is nan"),
+        ([[0, 1]], {}, r"shape \[1, 2\]"),
+        (["a"], {}, "one number for each frame"),
+        ([0], {"fps": 0}, "fps must be"),
+        ([0], {"top": 0}, "top must be"),
+        ([0], {"max_length": 0.5}, "must hold a frame"),
+    ],
+)
+def test_mistakes_are_named(scores, options, message):
+    with pytest.raises(InputError, match=message):
+        find_windows(scores, **options)

@@ -1,0 +1,54 @@
+"""What is wrong with a search's arguments, found before any video is extracted."""
+
+import itertools
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from vtgfast.data.features.store import Store
+from vtgfast.utils.errors import InputError
+from vtgfast.utils.paths import PathLike
+from vtgfast.video.paths import has_video_name
+
+
+def check_stores(stores: Sequence[Store], fps: float | None) -> None:
+    for one, other in itertools.pairwise(stores):
+        message = (
+            f"{one.folder} and {other.folder} are from different encoders, so their scores do not compare"
+        )
+        one.encoding.require_encoder(other.encoding.encoder, other.encoding.fingerprint, message)
+    for store in stores:
+        if fps not in (None, store.encoding.fps):
+            raise InputError(f"--fps {fps:g}: {store.folder} was made with {store.encoding.fps:g}")
+
+
+def check_query(query: object, image: PathLike | None) -> None:
+    if image is not None:
+        if query is not None:
+            raise InputError("give a sentence or an image, not both")
+    elif not isinstance(query, str):
+        raise InputError(f"the query must be one sentence, not {type(query).__name__}; ask one at a time")
+    elif not query.strip():
+        raise InputError("the query is empty")
+    # `find videos/*` would otherwise take the first video for the query.
+    elif has_video_name(query) and os.path.isfile(query):
+        raise InputError(f"{query}: a video, where the query belongs; put a sentence in quotes before it")
+
+
+def check_options(
+    top: int, min_score: float | None, max_length: float | None, report: PathLike | None, cut: PathLike | None
+) -> None:
+    if top < 1:
+        raise InputError(f"--top must be 1 or more, not {top}")
+    if min_score is not None and math.isnan(min_score):
+        raise InputError("--min-score must be a number")
+    if max_length is not None and not max_length > 0:
+        raise InputError(f"--max-length must be above 0, not {max_length:g}")
+    if report is not None and os.path.isdir(report):
+        raise InputError(f"--report {report}: a folder; name the page to write")
+    # `--report videos/*` would otherwise take the first video for the page.
+    if report is not None and os.path.isfile(report) and Path(report).suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--report {report}: it exists, and is not an .html page to replace")
+    if cut is not None and os.path.exists(cut) and not os.path.isdir(cut):
+        raise InputError(f"--cut {cut}: a file, not a folder")
