@@ -19,9 +19,9 @@ from vtgfast.video.encoders import DEFAULT_ENCODER, open_encoder
 from vtgfast.video.search.windows import DEFAULT_MAX_LENGTH, RULE, Rule, spans_of
 
 RULES = [
-    Rule(*constants)
-    for constants in itertools.product(
-        (0.2, 0.35, 0.5), (5.0, 10.0, 20.0), (0.025, 0.05, 0.1, 0.2), (150.0, 300.0), (0.25, 0.5)
+    Rule(*constants, highest=highest, slack=slack)
+    for *constants, highest, slack in itertools.product(
+        (0.2, 0.35, 0.5), (5.0, 10.0, 20.0), (0.025, 0.05), (0.25, 0.5), (0.0, 0.2, 0.4)
     )
 ]
 # The clips in a splice, the most seconds of each, and how many splices each sentence is asked of.

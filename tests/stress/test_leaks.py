@@ -15,7 +15,7 @@ from tests.stress.calls import OPS, both_passes, every_op
 from tests.support import processes
 from tests.support.ops import ALL
 from tests.support.running import arguments, detached, gradients, upstream_gradients
-from vtgfast.ops.cpu import dlpack
+from vtgfast.ops.cpu import span_argmax
 
 _mallinfo2 = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
 pytestmark = pytest.mark.skipif(_mallinfo2 is None, reason="needs glibc 2.33, to count the bytes in use")
@@ -138,11 +138,14 @@ def test_threads_that_come_and_go(calls):
 
 def test_a_planted_leak_of_capsules_is_caught():
     case, function = _small(OPS["span_argmax"])
-    kept, to_dlpack = [], dlpack.to_dlpack
+    kept, to_dlpack = [], span_argmax.to_dlpack
 
     def leaking(x):
         kept.append(to_dlpack(x))
         return kept[-1]
 
-    with mock.patch.object(dlpack, "to_dlpack", leaking), pytest.raises(AssertionError, match="calls left"):
+    with (
+        mock.patch.object(span_argmax, "to_dlpack", leaking),
+        pytest.raises(AssertionError, match="calls left"),
+    ):
         assert_leaks_nothing(lambda: function(arguments(case, "cpu")), 200)

@@ -205,11 +205,22 @@ def test_predict_with_no_run_gives_what_find_does_to_evaluate(tmp_path, videos, 
     moments = find("a blue screen", store, only="long", top=10)
     first = json.loads(out.read_text().splitlines()[0])
     assert first["pred_relevant_windows"] == [[m.start, m.end, m.score] for m in moments]
+    write_colours(videos / "white.mp4", ("blue", 1))
+    assert (
+        "white.mp4 has changed" in call("predict", "--queries", labels, "--features", store, "--out", out)[1]
+    )
     labels.write_text("video,start,end,query\nabsent,0,1,a blue screen\n")
     for features, message in ((store, "has no video 'absent'"), (videos, "need a trained RUN")):
         assert (
             message in call("predict", "--queries", labels, "--features", features, "--out", out, status=2)[1]
         )
+
+
+def test_only_the_wanted_files_are_extracted(videos, clip, cache):
+    with pytest.raises(InputError, match="--only typo"):
+        find("a red screen", videos, encoder=clip, only="typo")
+    assert places(find("a red screen", videos, encoder=clip, only="all red")) == RED[:1]
+    assert len(list(cache.glob("stores-*/*/videos/*"))) == 1
 
 
 def test_nothing_is_encoded_twice(tmp_path, clip, monkeypatch):

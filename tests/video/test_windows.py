@@ -30,8 +30,14 @@ def test_an_hour_with_three_scenes_gives_three_windows(fps):
 
 def test_minutes_of_a_faint_likeness_do_not_beat_a_match():
     curve = np.zeros(3600)
-    curve[500:800], curve[2000:2010] = 0.25, 1
-    assert edges(curve, top=2) == [(2000, 2010), (500, 800)]
+    curve[500:620], curve[2000:2003] = 0.5, 1
+    assert find_windows(curve, top=2) == [(2000, 2003, 1), (500, 620, 0.5)]
+
+
+@pytest.mark.parametrize(("scene", "length"), [(180, 200), (280, 320), (280, 400)])
+def test_a_scene_that_fills_most_of_its_video_stays_whole(scene, length):
+    curve = np.random.default_rng(0).normal(0, 0.05, length) + (np.arange(length) < scene)
+    np.testing.assert_allclose(edges(curve, top=1), [(0, scene)], atol=0.05 * scene)
 
 
 def test_the_manuals_example_holds():
@@ -51,7 +57,7 @@ def test_windows_are_ordered_apart_and_alike_at_any_scale(seed, longest):
     curve = np.random.default_rng(seed).normal(size=120).cumsum().round(seed)  # with ties
     windows = find_windows(curve, top=999, max_length=longest)
     peaks = [curve[int(start) : int(end)].max() for start, end, _ in windows]
-    assert [score for *_, score in windows] == [max(peaks[rank:]) for rank in range(len(peaks))]
+    assert [score for *_, score in windows] == list(np.minimum.accumulate(peaks))
     assert all(0 < end - start <= longest for start, end, _ in windows)
     assert sorted(frame for a, b, _ in windows for frame in range(int(a), int(b))) == list(range(120))
     for scale, offset in ((1e-6, 0), (0.01, -5), (1e9, 1e10)):

@@ -50,6 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
         if not os.path.exists(query):
             raise InputError(f"{query}: no such file; with --image, give no sentence")
         query, videos = None, [query, *videos]
+    if arguments.only and not videos:
+        raise InputError("no videos were given; they go before --only")
     library = video.Library(
         videos, **{name: given[name] for name in ("run", "text", "encoder", "fps", "device")}
     )

@@ -85,12 +85,13 @@ def load_pretrained(name: str, option: str) -> tuple[Any, Any, list[str]]:
             output_loading_info=True,
         )
         # With only some of its files in the cache, a tokenizer can load with an empty vocabulary.
-        cached = any(local_file(name, file) for file in _VOCABULARIES)
+        configured = bool(local_file(name, "tokenizer_config.json"))
+        cached = configured and any(local_file(name, file) for file in _VOCABULARIES)
         options = {"padding_side": "right", "trust_remote_code": False, "local_files_only": cached}
         try:
             tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
         except ImportError:  # SigLIP's own class needs sentencepiece, and tokenizer.json does not
-            options["local_files_only"] = bool(local_file(name, "tokenizer.json"))
+            options["local_files_only"] = configured and bool(local_file(name, "tokenizer.json"))
             tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(name, **options)
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token

@@ -138,6 +138,8 @@ def update(
     if plan.jobs or plan.copied:
         planning.require_disk(folder, plan.bytes)
         result.estimated_bytes = plan.bytes
+    if plan.copied:
+        log.info("files whose features are copied from those of an identical one: %d", len(plan.copied))
     if plan.jobs:
         frames = sum(job.frames for job in plan.jobs)
         result.estimated_seconds = frames * planning.seconds_a_frame(encoder)

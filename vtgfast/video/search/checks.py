@@ -1,15 +1,19 @@
-"""What is wrong with a search's arguments, found before any video is extracted."""
+"""What is wrong with a search's arguments, and with the stores that it is given."""
 
 import itertools
+import logging
 import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from vtgfast.data.features.store import Store
+from vtgfast.data.features.store import Store, Video
 from vtgfast.utils.errors import InputError
 from vtgfast.utils.paths import PathLike
+from vtgfast.video.extraction.source_file import SourceFile
 from vtgfast.video.paths import has_video_name
+
+log = logging.getLogger(__name__)
 
 
 def check_stores(stores: Sequence[Store], fps: float | None) -> None:
@@ -27,6 +31,8 @@ def check_query(query: object, image: PathLike | None) -> None:
     if image is not None:
         if query is not None:
             raise InputError("give a sentence or an image, not both")
+        if not isinstance(image, str | os.PathLike):
+            raise InputError(f"image must be the path of a picture, not {type(image).__name__}")
     elif not isinstance(query, str):
         raise InputError(f"the query must be one sentence, not {type(query).__name__}; ask one at a time")
     elif not query.strip():
@@ -34,6 +40,8 @@ def check_query(query: object, image: PathLike | None) -> None:
     # `find videos/*` would otherwise take the first video for the query.
     elif has_video_name(query) and os.path.isfile(query):
         raise InputError(f"{query}: a video, where the query belongs; put a sentence in quotes before it")
+    elif query.lower().endswith((".jpg", ".jpeg", ".png", ".webp")) and os.path.isfile(query):
+        raise InputError(f"{query}: a picture, where the query belongs; give it as --image")
 
 
 def check_options(
@@ -52,3 +60,16 @@ def check_options(
         raise InputError(f"--report {report}: it exists, and is not an .html page to replace")
     if cut is not None and os.path.exists(cut) and not os.path.isdir(cut):
         raise InputError(f"--cut {cut}: a file, not a folder")
+
+
+def warn_if_stale(store: Store, video: Video) -> None:
+    if store.locate(video) != video.source:  # it has the right size, and a copy has a time of its own
+        return
+    if not os.path.isfile(video.source):
+        log.warning(
+            "%s is gone; extract it into %s from its new place, or drop it with extract --remove",
+            video.source,
+            store.folder,
+        )
+    elif not SourceFile.of(video.source).matches(video):
+        log.warning("%s has changed since it was extracted into %s", video.source, store.folder)

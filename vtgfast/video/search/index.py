@@ -93,12 +93,14 @@ def index_store(store: Store) -> VideoIndex:
         return index
 
 
-def narrowed(indexes: Sequence[VideoIndex], wanted: Sequence[str]) -> list[VideoIndex]:
-    """The same with only some videos, each named by its path, its file's name or its stem."""
+def narrowed(
+    indexes: Sequence[VideoIndex], files: Sequence[str], wanted: Sequence[str]
+) -> tuple[list[VideoIndex], list[str]]:
+    """The indexes and files with only some videos, each named by its path, its file's name or its stem."""
     if not wanted:
         raise InputError("--only names no video")
     listed = [dict(map(index.video, range(len(index)))) for index in indexes]
-    places = {name: os.path.realpath(name) for videos in listed for name in videos}
+    places = {name: os.path.realpath(name) for videos in (*listed, files) for name in videos}
     # A link is known by its own name, and a file that is in two indexes only once.
     by_place = {place: name for name, place in places.items()}
     names, chosen = Names(Path(name).as_posix() for name in by_place.values()), set()
@@ -107,7 +109,8 @@ def narrowed(indexes: Sequence[VideoIndex], wanted: Sequence[str]) -> list[Video
             raise InputError(f"--only {name}: not among the videos")
         chosen.add(os.path.realpath(found))
     parts = ({name: video for name, video in videos.items() if places[name] in chosen} for videos in listed)
-    return [VideoIndex(index.store, part) for index, part in zip(indexes, parts, strict=True) if part]
+    kept = [VideoIndex(index.store, part) for index, part in zip(indexes, parts, strict=True) if part]
+    return kept, [file for file in files if places[file] in chosen]
 
 
 def _by_place(store: Store) -> dict[str, Video]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from vtgfast.data.features.store import VERSION, Encoding, Store, Video, is_store
+from vtgfast.data.features.store import VERSION, Encoding, Store, is_store
 from vtgfast.reports.moments import Timeline
 from vtgfast.runs.loaded_run import LoadedRun
 from vtgfast.utils.devices import pick_device
@@ -20,9 +20,8 @@ from vtgfast.video.encoders import DEFAULT_ENCODER, open_encoder, recorded_encod
 from vtgfast.video.encoders.interface import Encoder
 from vtgfast.video.extra import require_extra
 from vtgfast.video.extraction.command import DEFAULT_FPS, check_sampling, update
-from vtgfast.video.extraction.source_file import SourceFile
 from vtgfast.video.paths import cache_folder, video_files
-from vtgfast.video.search.checks import check_options, check_query, check_stores
+from vtgfast.video.search.checks import check_options, check_query, check_stores, warn_if_stale
 from vtgfast.video.search.example import read_example
 from vtgfast.video.search.index import VideoIndex, index_store, narrowed
 from vtgfast.video.search.moments import Hit, Moment, Search
@@ -34,8 +33,8 @@ log = logging.getLogger(__name__)
 
 
 def find(
-    query: str | None,
-    videos: PathLike | Iterable[PathLike],
+    query: str | None = None,
+    videos: PathLike | Iterable[PathLike] = (),
     *,
     run: PathLike | None = None,
     text: PathLike | None = None,
@@ -148,7 +147,11 @@ class Library:
         check_query(query, image)
         check_options(top, min_score, max_length, report, cut)
         start_search = self._prepare(query, image, max_length)
-        indexes = self._indexes if only is None else narrowed(self._indexes, each_path(only))
+        if only is None:
+            indexes = self._indexes
+        else:
+            indexes, files = narrowed(self._stored, self._files, each_path(only))
+            indexes += self._extracted(files)
         found = (_labelled(index, start_search(index), per_video) for index in indexes)
         ranked = heapq.merge(*found, key=lambda item: -item[0].score)
         moments, curves = [], {}
@@ -159,7 +162,7 @@ class Library:
                 break
             moments.append(moment)
             if name not in curves:
-                _warn_if_stale(index.store, video)
+                warn_if_stale(index.store, video)
                 curves[name] = video.duration, functools.partial(search.curve, hit.video)
             if len(moments) == top:
                 break
@@ -246,11 +249,12 @@ class Library:
         return encoder
 
     @functools.cached_property
+    def _stored(self) -> list[VideoIndex]:
+        return [index for index in map(index_store, self._stores) if len(index)]
+
+    @functools.cached_property
     def _indexes(self) -> list[VideoIndex]:
-        indexes = [index_store(store) for store in self._stores]
-        if self._files:
-            indexes += self._extracted()
-        if not (indexes := [index for index in indexes if len(index)]):
+        if not (indexes := self._stored + self._extracted(self._files)):
             raise InputError("no video could be read" if self._files else "the store has no videos")
         return indexes
 
@@ -260,29 +264,18 @@ class Library:
             return self._fps or self._run.features.fps
         return self._fps or next((store.encoding.fps for store in self._stores), DEFAULT_FPS)
 
-    def _extracted(self) -> list[VideoIndex]:
+    def _extracted(self, files: list[str]) -> list[VideoIndex]:
+        if not files:
+            return []
         fps, layers = self._files_fps, self._run.features.layers if self._run else 0
         # Releases that share the cache each keep to their own version's stores.
         folder = (
             cache_folder() / f"stores-{VERSION}" / f"{self._encoder.fingerprint}-{float(fps)}fps-{layers}"
         )
-        done, videos = update(folder, self._files, self._encoder, fps, layers, others=self._stores)
+        done, videos = update(folder, files, self._encoder, fps, layers, others=self._stores)
         self.skipped |= done.skipped
         return [VideoIndex(Store(folder), videos)] if videos else []
 
 
 def _labelled(index: VideoIndex, search: Search, per_video: bool) -> Iterator[tuple[Hit, VideoIndex, Search]]:
     return ((hit, index, search) for hit in search.hits(per_video))
-
-
-def _warn_if_stale(store: Store, video: Video) -> None:
-    if store.locate(video) != video.source:  # it has the right size, and a copy has a time of its own
-        return
-    if not os.path.isfile(video.source):
-        log.warning(
-            "%s is gone; extract it into %s from its new place, or drop it with extract --remove",
-            video.source,
-            store.folder,
-        )
-    elif not SourceFile.of(video.source).matches(video):
-        log.warning("%s has changed since it was extracted into %s", video.source, store.folder)

@@ -1,6 +1,7 @@
 """A file of queries to predictions, with no training, so that `evaluate` can judge the search."""
 
 import itertools
+import os
 from collections.abc import Sequence
 
 import torch
@@ -16,6 +17,7 @@ from vtgfast.utils.errors import InputError, located
 from vtgfast.utils.paths import PathLike, require_writable
 from vtgfast.video.encoders import open_encoder, recorded_encoder
 from vtgfast.video.extra import require_extra
+from vtgfast.video.search.checks import warn_if_stale
 from vtgfast.video.search.index import VideoIndex
 from vtgfast.video.search.windows import DEFAULT_MAX_LENGTH
 from vtgfast.video.search.zero_shot import ZeroShotSearch
@@ -49,12 +51,14 @@ def predict(
     """
     require_extra()
     if out is not None:
-        require_writable(out, queries, durations)
+        require_writable(out, queries, durations, os.path.join(store, "store.json"))
     if not is_store(store):
         raise InputError(f"{store}: not a store that extract made; other features need a trained RUN")
     opened, rows = Store(store), read_queries(queries, labelled=False, durations=durations)
     check_format(format, rows)
     videos = [_video_of(query, opened) for query in rows]
+    for video in dict.fromkeys(videos):
+        warn_if_stale(opened, video)
     model = open_encoder(encoder or recorded_encoder([opened.encoding]), pick_device(device))
     model.require_made(opened.encoding, store)
     predictions = []

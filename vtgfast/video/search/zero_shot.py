@@ -24,7 +24,7 @@ class ZeroShotSearch:
         return self._scores[self._edges[video] : self._edges[video + 1]], self._fps
 
     def hits(self, per_video: bool = False) -> Iterator[Hit]:
-        # A video's first moment has its best frame's score, so a video is opened only when that is next.
+        # No moment scores above its video's best frame, so a video is opened only when that is next.
         bests = np.maximum.reduceat(self._scores, self._edges[:-1])
         if not (finite := np.isfinite(bests)).all():
             name, folder = self._index.video(int(finite.argmin()))[0], self._index.store.folder
@@ -36,7 +36,7 @@ class ZeroShotSearch:
                 heapq.heappush(begun, (-span.score, video, span, spans))
 
         while True:
-            if bests[video := int(bests.argmax())] > (-begun[0][0] if begun else -np.inf):
+            while bests[video := int(bests.argmax())] > (-begun[0][0] if begun else -np.inf):
                 bests[video] = -np.inf
                 advance(video, spans_of(*self.curve(video), self._max_length))
             if not begun:
