@@ -46,7 +46,7 @@ def main():
     parser.add_argument("--seconds", type=int, default=30, help="the length of each video")
     arguments = parser.parse_args()
     os.environ["VTGFAST_CACHE"] = str(arguments.work / "cache")
-    logging.getLogger(search.__name__).setLevel(logging.ERROR)  # the videos have no files
+    logging.getLogger("vtgfast").setLevel(logging.ERROR)  # the videos have no files
     torch.manual_seed(0)
     count = arguments.hours * 3600 // arguments.seconds
     store = synthetic_store(arguments.work / f"{count}x{arguments.seconds}", count, arguments.seconds)
