@@ -22,8 +22,8 @@ from vtgfast.training import load_recipe, train
 
 METRICS = ("R1@0.5", "R1@0.7", "mIoU")
 TITLES = {
-    "biased": "TrainedSearch with the shortcut",
-    "plain": "TrainedSearch without the shortcut",
+    "biased": "Trained with the shortcut",
+    "plain": "Trained without the shortcut",
     "unspliced": "Small Charades",
 }
 PAPER = {"gate": "logit", "intra": 1, "inter": 1, "order": 1}

@@ -46,6 +46,15 @@ def test_fit_ends_with_each_code_the_mean_of_its_points():
     torch.testing.assert_close(module.codebook, torch.stack([points[nearest == k].mean(0) for k in range(5)]))
 
 
+@pytest.mark.parametrize("change", [lambda layer: layer, torch.nn.utils.parametrizations.weight_norm])
+def test_fit_holds_through_the_projector(change):
+    torch.manual_seed(0)
+    points, module = torch.randn(6, 16).repeat(5, 1), Codebook(6, 16)
+    change(module.projector)
+    module.fit(points)
+    torch.testing.assert_close(module(points[None]).quantized[0], points, atol=1e-3, rtol=0)
+
+
 @pytest.mark.parametrize("distinct", [0, 2])
 def test_codes_beyond_the_distinct_points_stay_put(distinct):
     module, points = Codebook(5, 3), torch.eye(3)[:distinct]

@@ -102,7 +102,7 @@ def test_shuffling_undoes_a_shortcut(tmp_path, recipe, baseline):
 
 def test_one_switch_selects_the_released_code(tmp_path):
     def changes(before, after):
-        return dict(recipe_keys(after).items() - recipe_keys(before).items())
+        return {key: value for key, value in recipe_keys(after).items() if value != recipe_keys(before)[key]}
 
     default, released = (load_recipe("shuffle-charades-cd", settings) for settings in ({}, RELEASED))
     assert changes(default, released) == RELEASED | {"drop_after": 15, "features.pad": True, "text.pad": True}

@@ -1,4 +1,4 @@
-"""Turn an R2-Tuning checkpoint into a run folder."""
+"""Turn a checkpoint of R2-Tuning or of the shuffling paper into a run folder."""
 
 import argparse
 import logging
@@ -23,4 +23,4 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         common.print_json(found)
     else:
-        log.info("{run}: {parameters:,} parameters, for the last {layers} layers".format(**found))
+        log.info("{run}: {parameters:,} parameters".format(**found))

@@ -2,14 +2,19 @@
 
 import argparse
 import dataclasses
+from collections.abc import Mapping
 
 from vtgfast import training
 from vtgfast.cli import common
 from vtgfast.training.ranks import Ranks, RepeatedError
+from vtgfast.training.seeds import has_seeds
+from vtgfast.utils.errors import InputError
 
 _BASELINES = {
     "fixed_window": "blind: best fixed window",
     "words_only": "blind: words alone",
+    "position_only": "by place",
+    "position_trend": "early or late",
     "random": "random",
     "random_best": "random, best epoch",
 }
@@ -26,27 +31,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--init", metavar="RUN", help="fine-tune this run's best weights, by default with its recipe"
     )
+    parser.add_argument("--seeds", type=int, metavar="N", help="train N runs into --out, and give their mean")
     parser.add_argument("--tensorboard", action="store_true", help="also log to RUN/tensorboard")
 
 
 def run(arguments: argparse.Namespace) -> int:
     given = {name: getattr(arguments, name) for name in ("val", "out", "resume", "init", "tensorboard")}
+    given |= common.training_data(arguments)
+    if arguments.seeds is not None and arguments.out is None:
+        raise InputError("--seeds needs --out, the folder for the runs")
+    outcome: training.Outcome | training.SeedsOutcome
     try:
-        outcome = training.train(arguments.recipe, **given, **common.training_data(arguments))
+        if arguments.seeds is not None or (arguments.resume and arguments.out and has_seeds(arguments.out)):
+            outcome = training.train_seeds(arguments.recipe, seeds=arguments.seeds, **given)
+        else:
+            outcome = training.train(arguments.recipe, **given)
     except RepeatedError:
         return 2
     if not Ranks.from_environment().is_main:
         return 0
     if arguments.json:
         common.print_json(dataclasses.asdict(outcome))
+    elif isinstance(outcome, training.SeedsOutcome):
+        _print_seeds(outcome)
     else:
         _print(outcome)
     return 0
 
 
-def _print(outcome: training.Outcome) -> None:
+def _print_title(outcome: training.Outcome) -> None:
     kind = "Synthetic validation" if outcome.synthetic else "Validation"
     print(f"{kind} scores, {outcome.protocol} protocol; the same set's {outcome.metric} chose the best epoch")
+
+
+def _print_seeds(outcome: training.SeedsOutcome) -> None:
+    _print_title(next(iter(outcome.runs.values())))
+    rows = {
+        _BASELINES.get(name, name): {
+            m: f"{x:.2f} +- {outcome.deviation[name][m]:.2f}" for m, x in row.items()
+        }
+        for name, row in outcome.mean.items()
+    }
+    common.print_table(_table(rows, list(outcome.mean["best"])))
+    print(f"Mean and standard deviation over {len(outcome.runs)} seeds. The runs are in {outcome.run}")
+
+
+def _print(outcome: training.Outcome) -> None:
+    _print_title(outcome)
     common.print_table(_by_domain(outcome) if outcome.domains else _by_metric(outcome))
     if any(
         blind.get(outcome.metric, -1) >= outcome.best[outcome.metric] for blind in outcome.baselines.values()
@@ -61,9 +92,13 @@ def _by_metric(outcome: training.Outcome) -> list[list[object]]:
         f"last (epoch {len(outcome.history)})": outcome.last,
         **{_BASELINES[name]: scores for name, scores in outcome.baselines.items()},
     }
-    table: list[list[object]] = [["", *outcome.best]]
-    table += [[name, *(scores.get(metric, "-") for metric in outcome.best)] for name, scores in rows.items()]
-    return table if len(outcome.best) <= _WIDEST else [list(column) for column in zip(*table, strict=True)]
+    return _table(rows, list(outcome.best))
+
+
+def _table(rows: Mapping[str, Mapping[str, object]], metrics: list[str]) -> list[list[object]]:
+    table: list[list[object]] = [["", *metrics]]
+    table += [[name, *(scores.get(metric, "-") for metric in metrics)] for name, scores in rows.items()]
+    return table if len(metrics) <= _WIDEST else [list(column) for column in zip(*table, strict=True)]
 
 
 def _by_domain(outcome: training.Outcome) -> list[list[object]]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vtgfast.data.features.formats.torch_file import as_numpy
 from vtgfast.reference.bilstm import gather_frames
 
 
@@ -62,6 +63,43 @@ class Batch:
     # [B, T], in shuffled copies: each frame's row in `frames.flatten(0, 1)`, which then holds the originals
     source: Tensor | None = None
 
+    @staticmethod
+    def collate(samples: Sequence[Sequence[Any]]) -> "Batch":
+        """Pad samples into a batch on the CPU. It can be a `DataLoader`'s `collate_fn`.
+
+        Args:
+            samples: Each is (frames, words) or (frames, words, moment): arrays or tensors of [T, ...] and
+                [N, ...], and a start and an end in frames.
+
+        Returns:
+            The batch, with its masks and lengths.
+        """
+        if {len(sample) for sample in samples} not in ({2}, {3}):
+            raise ValueError("samples must be all (frames, words), or all (frames, words, moment)")
+        videos, sentences, *labels = ([_as_array(x) for x in part] for part in zip(*samples, strict=True))
+        for name, rows in (("frames", videos), ("words", sentences)):
+            if len(shapes := {row.shape[1:] for row in rows}) > 1 or rows[0].ndim < 2:
+                raise ValueError(
+                    f"{name} must be [length, ...], alike after the length, not {sorted(shapes)}"
+                )
+        if not all(map(len, videos)):
+            raise ValueError("every sample needs a frame")
+        for video, moment in zip(videos, *labels, strict=True) if labels else ():
+            if moment.shape != (2,) or not 0 <= moment[0] <= moment[1] <= len(video):
+                raise ValueError(f"a moment must be (start, end) within {len(video)} frames, not {moment}")
+        return collate(videos, sentences, np.stack(labels[0]) if labels else None, torch.device("cpu"))
+
+    def to(self, device: str | torch.device, non_blocking: bool = False) -> "Batch":
+        """The same batch on `device`, but for the lengths, which stay where they are."""
+        moved: dict[str, Any] = {
+            name: value.to(device, non_blocking=non_blocking)
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor) and not name.endswith("_lengths")
+        }
+        if (firsts := self.repeats.firsts) and self.repeats.places is not None:
+            moved["repeats"] = Repeats((firsts[0], firsts[0].to(device)), self.repeats.places.to(device))
+        return dataclasses.replace(self, **moved)
+
     def gathered(self) -> "Batch":
         """The same batch with no `source`: `frames` has each video in its own row and order."""
         if self.source is None:
@@ -100,6 +138,10 @@ def collate(
         more = {"moments": moments, "windows": moments[:, None]} | more
     frames = pad_rows(videos, max(pad_to, *map(len, videos)))
     return assemble(frames, pad_rows(sentences, max(1, *map(len, sentences))), more, device)
+
+
+def _as_array(x: Any) -> np.ndarray:
+    return as_numpy(x.cpu()) if isinstance(x, Tensor) else np.asarray(x)
 
 
 def assemble(frames: Padded, words: Padded, fields: Mapping[str, np.ndarray], device: torch.device) -> Batch:

@@ -38,6 +38,17 @@ def blind_baselines(train: Dataset, val: Dataset, protocol: str) -> dict[str, di
     return results
 
 
+def position_baselines(train: Dataset, val: Dataset, protocol: str) -> dict[str, dict[str, float]]:
+    """The validation mAP of the guesses that know only a clip's place in its video."""
+    guesses = guess_saliency(train.queries, val.queries)
+    profile = _profile(train.queries)
+    slope = 1 if profile @ (np.arange(STEPS) - (STEPS - 1) / 2) >= 0 else -1
+    ramps = (tuple(slope * clip for clip in range(len(mean_ratings(query)))) for query in val.queries)
+    guesses["position_trend"] = [Prediction(None, None, None, None, saliency=ramp) for ramp in ramps]
+    score = PROTOCOLS[protocol].score
+    return {name: {"mAP": score(found, val.queries)["mAP"]} for name, found in guesses.items()}
+
+
 def random_baselines(val: Dataset, epochs: int) -> dict[str, dict[str, float]]:
     """The mAP of random saliency, and of the best of one draw an epoch, which is how `best` is chosen."""
     rng = np.random.default_rng(0)
@@ -69,7 +80,7 @@ def guess_windows(train: Sequence[Query], queries: Sequence[Query]) -> dict[str,
 
 def guess_saliency(train: Sequence[Query], queries: Sequence[Query]) -> dict[str, list[Prediction]]:
     """`position_only`: each clip gets the mean training rating at that fraction of a video."""
-    profile = np.mean([_stretch(mean_ratings(query), STEPS) for query in train], 0)
+    profile = _profile(train)
     curves = (_stretch(profile, len(mean_ratings(query))) for query in queries)
     return {"position_only": [Prediction(None, None, None, None, saliency=tuple(c.tolist())) for c in curves]}
 
@@ -108,6 +119,10 @@ def mean_ratings(query: Query) -> np.ndarray:
     assert query.ratings is not None
     timed = query.ratings.benchmark == "qvhighlights" and query.duration
     return query.ratings.table(max(1, int(timed / CLIP_SECONDS)) if timed else None).mean(1)
+
+
+def _profile(train: Sequence[Query]) -> np.ndarray:
+    return np.mean([_stretch(mean_ratings(query), STEPS) for query in train], 0)
 
 
 def _stretch(values: np.ndarray, count: int) -> np.ndarray:

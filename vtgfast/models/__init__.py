@@ -3,6 +3,7 @@
 from vtgfast.data.batch import Batch
 from vtgfast.models.backbone import Backbone, Encoding
 from vtgfast.models.families import FAMILIES
+from vtgfast.models.highlight import HighlightModel, HighlightOptions
 from vtgfast.models.interface import Model, ModelOptions, Moments
 from vtgfast.models.mq import MQModel, MQOptions
 from vtgfast.models.shuffling import ShuffleOptions, Shuffling
@@ -13,6 +14,8 @@ __all__ = [
     "Backbone",
     "Batch",
     "Encoding",
+    "HighlightModel",
+    "HighlightOptions",
     "MQModel",
     "MQOptions",
     "Model",

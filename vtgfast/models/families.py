@@ -6,6 +6,7 @@ recipe or run folder can choose code to import.
 
 import importlib.metadata
 
+from vtgfast.models.highlight import HighlightOptions
 from vtgfast.models.interface import ModelOptions
 from vtgfast.models.mq.model import MQOptions
 from vtgfast.models.span import SpanOptions
@@ -14,7 +15,11 @@ from vtgfast.utils.phrases import suggest
 
 ENTRY_POINTS = "vtgfast.families"
 
-FAMILIES: dict[str, type[ModelOptions]] = {"span": SpanOptions, "mq": MQOptions}
+FAMILIES: dict[str, type[ModelOptions]] = {
+    "span": SpanOptions,
+    "mq": MQOptions,
+    "highlight": HighlightOptions,
+}
 
 
 def find_family(name: object, source: str) -> type[ModelOptions]:
@@ -46,7 +51,9 @@ def register_family(options: ModelOptions) -> str:
     kind, name = type(options), options.family
     if name in FAMILIES and issubclass(FAMILIES[name], kind):
         return name
-    if name in ("span", "mq") or any(getattr(base, "family", None) == name for base in kind.__mro__[1:]):
+    if name in ("span", "mq", "highlight") or any(
+        getattr(base, "family", None) == name for base in kind.__mro__[1:]
+    ):
         name = next((known for known, other in FAMILIES.items() if other is kind), kind.__name__)
     FAMILIES[name] = kind
     return name

@@ -1,5 +1,6 @@
 import torch
 from torch import Tensor
+from torch.nn.utils.parametrize import is_parametrized
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -56,19 +57,20 @@ class Codebook(torch.nn.Module):
 
     @torch.no_grad()
     def fit(self, points: Tensor, iterations: int = 10) -> None:
-        """Move the unprojected codes to the k-means centres of `points` [M, width].
+        """Move the codes, as the projector gives them, to the k-means centres of `points` [M, width].
 
-        The start is drawn with PyTorch's generator. Codes beyond the number of distinct points stay put.
+        A plain projector becomes the identity. The start is drawn with PyTorch's generator, and codes beyond
+        the number of distinct points stay put.
         """
-        points = checks.floats("points", points, ("M", self.codebook.shape[1])).to(self.codebook).float()
-        distinct = points.unique(dim=0)
-        centres = distinct[torch.randperm(len(distinct))[: len(self.codebook)]]
-        with torch.autocast(points.device.type, enabled=False):
-            for _ in range(checks.count("iterations", iterations) if len(centres) else 0):
-                found = codebook_assign(points[None], centres)
-                sums = torch.zeros_like(centres).index_add_(0, found.indices[0], points)
-                counts = found.counts[:, None]
-                centres = torch.where(counts > 0, sums / counts, centres)
+        points = checks.floats("points", points, ("M", self.codebook.shape[1])).to(self.codebook)
+        centres = k_means(points, len(self.codebook), checks.count("iterations", iterations))
+        if (projector := self.projector) is not None and len(centres):
+            if is_plain_linear(projector, True) and not is_parametrized(projector):
+                # Inverting random weights would give huge codes, which the first training step then scatters.
+                torch.nn.init.eye_(projector.weight)
+                torch.nn.init.zeros_(projector.bias)
+            else:
+                centres = _inputs_for(projector, centres.to(self.codebook))
         self.codebook[: len(centres)] = centres
 
     def _weights(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -78,3 +80,24 @@ class Codebook(torch.nn.Module):
         if is_plain_linear(projector):
             return self.codebook, projector.weight, projector.bias
         return projector(self.codebook), None, None
+
+
+def k_means(points: Tensor, count: int, iterations: int = 10) -> Tensor:
+    """Up to `count` centres of `points` [M, width], in float32."""
+    distinct = (points := points.float()).unique(dim=0)
+    centres = distinct[torch.randperm(len(distinct))[:count]]
+    with torch.autocast(points.device.type, enabled=False):
+        for _ in range(iterations if len(centres) else 0):
+            found = codebook_assign(points[None], centres)
+            sums = torch.zeros_like(centres).index_add_(0, found.indices[0], points)
+            counts = found.counts[:, None]
+            centres = torch.where(counts > 0, sums / counts, centres)
+    return centres
+
+
+def _inputs_for(layer: torch.nn.Module, outputs: Tensor) -> Tensor:
+    """What an affine layer of any make comes nearest to `outputs` on."""
+    with torch.autocast(outputs.device.type, enabled=False):
+        bias = layer(torch.zeros_like(outputs[:1])).double()
+        weight = layer(torch.eye(outputs.shape[1]).to(outputs)) - bias
+    return (outputs - bias) @ torch.linalg.pinv(weight, rtol=1e-6)

@@ -22,7 +22,7 @@ from vtgfast.data.text.interface import Text
 from vtgfast.data.text.tokens import Tokens
 from vtgfast.data.text.words import Vocabulary
 from vtgfast.runs.inputs import Inputs
-from vtgfast.runs.recipe import Recipe, load_recipe
+from vtgfast.runs.recipe import DOMAIN_NAME, Recipe, load_recipe
 from vtgfast.runs.tensor_files import FORMAT, load_tensors, save_tensors
 from vtgfast.utils.atomic import PARTIAL_FILES, replacing
 from vtgfast.utils.errors import InputError
@@ -108,7 +108,11 @@ class Run:
         manifest = read_records(path)[0][1]
         require_version(path, manifest, "format", FORMAT)
         if "domains" in manifest:
-            if not set(parse_record(list[str], manifest["domains"], path)) <= self.recipe.domains.keys():
+            names, recipe = parse_record(list[str], manifest["domains"], path), self.recipe
+            of_labels = recipe.each_domain and not recipe.domains
+            if not all(
+                DOMAIN_NAME.fullmatch(name) if of_labels else name in recipe.domains for name in names
+            ):
                 raise InputError(f"{path}: 'domains' must be among those of recipe.toml")
         elif not manifest.get("starting"):
             parse_record(Inputs, manifest, path)

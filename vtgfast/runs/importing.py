@@ -1,16 +1,20 @@
-"""From an R2-Tuning checkpoint (arXiv 2404.00801) to a run folder."""
+"""From a checkpoint of R2-Tuning (arXiv 2404.00801) or of arXiv 2207.14698 to a run folder."""
 
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from vtgfast.data.features.formats.torch_file import TorchFile
+from vtgfast.data.text.words import Vocabulary
+from vtgfast.models import SpanOptions
 from vtgfast.models.mq import MQOptions
 from vtgfast.models.mq.r2_tuning import checkpoint_key
+from vtgfast.models.shuffling.released import checkpoint_keys
 from vtgfast.runs.folder import Run
 from vtgfast.runs.inputs import FeatureKind
 from vtgfast.runs.recipe import Recipe, load_recipe
@@ -30,62 +34,79 @@ def import_checkpoint(
     out: PathLike,
     settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """Turn an R2-Tuning checkpoint into a run folder, for `predict` or `train(init=...)`.
+    """Turn a checkpoint of R2-Tuning or of the shuffling paper into a run folder.
 
     Args:
-        checkpoint: A .pth file. It gives the widths and the number of layers, and has no codebook.
-        recipe: One of the paper's, which gives the task, the rate and the decoding.
-        out: The new run folder.
+        checkpoint: A file that `torch.save` wrote. It gives the widths, and R2-Tuning's the number of layers.
+        recipe: One of that paper's, which gives the task, the rate and the decoding.
+        out: The new run folder, for `predict` or `train(init=...)`.
         settings: Recipe keys to change.
 
     Returns:
-        The folder as "run", and the model's "layers" and "parameters".
+        The folder as "run", the model's "parameters", and the "layers" of features that it reads.
     """
     resolved = load_recipe(recipe, settings)
-    if not isinstance(resolved.model, MQOptions) or resolved.model.match_size:
-        raise InputError("--recipe must be one of the paper's, such as mq-qvhighlights")
+    if not isinstance(resolved.model, MQOptions | SpanOptions) or resolved.model.match_size:
+        raise InputError(
+            "--recipe must be one of the papers', such as mq-qvhighlights or shuffle-charades-cd"
+        )
     run = Run(out)
     run.require_free()
     theirs = _read(checkpoint)
-    sizes = [
-        _length(theirs, f"adapter.{key}", checkpoint)
-        for key in ("scale", "video_map.0.weight", "query_map.0.weight")
-    ]
-    layers, feature_size, word_size = sizes[0], sizes[1] - 2 * resolved.model.time_features, sizes[2]
-    resolved = load_recipe(resolved, {"features.layers": layers, "model.codebook.codes": 0}).without_domains()
+    if of_words := isinstance(resolved.model, SpanOptions):
+        resolved = load_recipe(recipe, {"model.released": True, **(settings or {})})
+        feature_size, word_size = (
+            _size(theirs, f"{part}.rnn_cell.lstm.weight_ih_l0", 2, checkpoint, "the shuffling paper")
+            for part in ("video_encoder.blocks.0", "sentence_encoder")
+        )
+        grid: tuple[int, ...] = ()
+    else:
+        layers, feature_size, word_size = (
+            _size(theirs, f"adapter.{key}", 1, checkpoint, "R2-Tuning")
+            for key in ("scale", "video_map.0.weight", "query_map.0.weight")
+        )
+        feature_size, grid = max(1, feature_size - 2 * resolved.model.time_features), (layers, TOKENS)
+        resolved = load_recipe(resolved, {"features.layers": layers, "model.codebook.codes": 0})
+    resolved = resolved.without_domains()
     with torch.device("meta"):
-        ours = resolved.model.build(feature_size, word_size, (layers, TOKENS)).state_dict()
+        ours = resolved.model.build(feature_size, word_size, grid).state_dict()
     if "level_scales" not in ours:
         theirs.pop("coef", None)  # highlight models store it, and never use it
 
-    keys = {name: checkpoint_key(name) for name in ours}
-    advice = "is it of the recipe's data set?"
-    if missing := sorted(set(keys.values()) - theirs.keys()):
-        raise InputError(f"{checkpoint}: it lacks {some(missing)}; {advice}")
-    if unknown := sorted(theirs.keys() - set(keys.values())):
-        raise InputError(f"{checkpoint}: the recipe's model has no place for {some(unknown)}; {advice}")
-    for name, key in keys.items():
-        if theirs[key].shape != ours[name].shape:
-            raise InputError(
-                f"{checkpoint}: {key} has shape {list(theirs[key].shape)}, not {list(ours[name].shape)}"
-            )
-        if not theirs[key].isfinite().all():
-            raise InputError(f"{checkpoint}: {key} holds NaN or infinity")
-
-    weights = {name: theirs[key].float() for name, key in keys.items()}
+    keys = {name: checkpoint_keys(name) if of_words else [checkpoint_key(name)] for name in ours}
+    weights = _renamed(theirs, keys, ours, checkpoint)
+    kind = FeatureKind([feature_size], resolved.features.resample or 1.0, list(grid), (), ())
     manifest = {
-        "features": dataclasses.asdict(
-            FeatureKind([feature_size], resolved.features.resample or 1.0, [layers, TOKENS], (), ())
-        ),
-        "text": {"kind": "features", "width": word_size},
+        "features": dataclasses.asdict(kind),
+        "text": {"kind": "words" if of_words else "features", "width": word_size},
         "parameters": sum(weight.numel() for weight in weights.values()),
         "imported": str(checkpoint),
     }
     with run.created():
         for name in ("best", "last"):
             run.save(name, weights, {})
+        if of_words:  # the checkpoint has no vectors, so all words will come from --text
+            run.save_vocabulary(Vocabulary([], np.zeros((0, word_size), np.float32), from_glove=True))
         run.describe(resolved, manifest)
-    return {"run": str(run.folder), "layers": layers, "parameters": manifest["parameters"]}
+    return {"run": str(run.folder), "layers": resolved.features.layers, "parameters": manifest["parameters"]}
+
+
+def _renamed(
+    theirs: Mapping[str, Tensor], keys: Mapping[str, list[str]], ours: Mapping[str, Tensor], path: PathLike
+) -> dict[str, Tensor]:
+    """Our weights, each joined from the tensors that `keys` names for it."""
+    wanted, advice = {key for parts in keys.values() for key in parts}, "is it of the recipe's data set?"
+    if missing := sorted(wanted - theirs.keys()):
+        raise InputError(f"{path}: it lacks {some(missing)}; {advice}")
+    if unknown := sorted(theirs.keys() - wanted):
+        raise InputError(f"{path}: the recipe's model has no place for {some(unknown)}; {advice}")
+    for name, parts in keys.items():
+        for key, part in zip(parts, ours[name].chunk(len(parts)), strict=True):
+            if theirs[key].shape != part.shape:
+                raise InputError(f"{path}: {key} has shape {list(theirs[key].shape)}, not {list(part.shape)}")
+            if not theirs[key].isfinite().all():
+                raise InputError(f"{path}: {key} holds NaN or infinity")
+    return {name: torch.cat([theirs[key].float() for key in parts]) for name, parts in keys.items()}
 
 
 def _read(path: PathLike) -> dict[str, Tensor]:
@@ -96,11 +117,7 @@ def _read(path: PathLike) -> dict[str, Tensor]:
     return {key: value for key, value in named if not key.startswith(_IGNORED)}
 
 
-def _length(tensors: Mapping[str, Tensor], key: str, path: PathLike) -> int:
-    if (
-        key not in tensors
-        or tensors[key].dim() != 1
-        or len(tensors[key]) < (1 if key.endswith("scale") else 3)
-    ):
-        raise InputError(f"{path}: not an R2-Tuning checkpoint, as it has no usable {key}")
-    return len(tensors[key])
+def _size(tensors: Mapping[str, Tensor], key: str, axes: int, path: PathLike, source: str) -> int:
+    if key not in tensors or tensors[key].dim() != axes or not tensors[key].numel():
+        raise InputError(f"{path}: not a checkpoint of {source}, as it has no usable {key}")
+    return tensors[key].shape[-1]

@@ -10,14 +10,14 @@ from pathlib import Path
 import torch
 
 from vtgfast.data.dataset import Dataset
-from vtgfast.data.features.arrays import Features
+from vtgfast.data.features.arrays import Features, Source
 from vtgfast.data.features.signature import Signature
 from vtgfast.data.features.store import Encoding
 from vtgfast.data.features.videos import VideoFeatures, open_features
 from vtgfast.data.labels.queries import read_queries
 from vtgfast.data.labels.query import Query
 from vtgfast.data.sources import Sources
-from vtgfast.data.text.interface import Kind, Text, kind_of
+from vtgfast.data.text.interface import GivenText, Kind, Text, kind_of, text_source
 from vtgfast.data.text.loading import load_tokens, store_encoder
 from vtgfast.data.text.words import Vocabulary, tokenize
 from vtgfast.metrics.protocols import PROTOCOLS
@@ -133,10 +133,10 @@ class LoadedRun:
         """The labelled queries that the run was trained on."""
         if self.domains:
             return [query for name in self.domains for query in self._part(name).training_queries()]
-        if (sources := self.sources) is None:
-            raise InputError(f"{self.folder}: the run does not say what it was trained on")
         if (split := self.folder / "train.jsonl").is_file():
             return self.read_queries(split, labelled=True)
+        if (sources := self.sources) is None:
+            raise InputError(f"{self.folder}: the run does not say what it was trained on")
         queries = self.read_queries(sources.train, labelled=True, durations=sources.durations)
         return of_domain(queries, self.recipe.domain, sources.train)
 
@@ -166,7 +166,7 @@ class LoadedRun:
         self,
         queries: Sequence[Query],
         features: Features | Sequence[Features],
-        text: PathLike | None = None,
+        text: GivenText | None = None,
         *,
         fps: float | None = None,
         whole_videos: bool = False,
@@ -193,8 +193,7 @@ class LoadedRun:
         videos = VideoFeatures(streams, queries, options, rate, kind.widths, kind.grid, strict_rate=strict)
         if trained := self._signatures[0]:
             kind.require_values(videos, trained, self._trust)
-        source = None if text is None else os.fspath(text)
-        return Dataset(queries, videos, self._text(queries, source, videos), self.recipe.text)
+        return Dataset(queries, videos, self._text(queries, text_source(text), videos), self.recipe.text)
 
     def infer(self, dataset: Dataset, count: int = WINDOWS) -> list[Answer]:
         """An `Answer` of up to `count` windows for each query of `dataset`, in their order."""
@@ -205,7 +204,7 @@ class LoadedRun:
         self,
         queries: Sequence[Query],
         features: Features | Sequence[Features],
-        text: PathLike | None = None,
+        text: GivenText | None = None,
         *,
         fps: float | None = None,
         count: int = WINDOWS,
@@ -214,8 +213,9 @@ class LoadedRun:
 
         Args:
             queries: They need no labels.
-            features: One stream or several: paths, or dicts of arrays by video.
-            text: A GloVe file for new words, the queries' features, or the encoder's new place.
+            features: One stream or several: paths, or dicts of arrays or tensors by video.
+            text: A GloVe file for new words, the queries' features (a path, or a dict by qid), or the
+                encoder's new place.
             fps: The features' rate, where it is not a store's or that of training.
             count: The most windows to give for a query.
 
@@ -251,12 +251,16 @@ class LoadedRun:
     def _vocabulary(self) -> Vocabulary:
         return self._files.vocabulary()
 
-    def _words(self, queries: Sequence[Query], source: str | None) -> Vocabulary:
+    def _words(self, queries: Sequence[Query], source: str | Source | None) -> Vocabulary:
         if kind_of(source) != "words":
             raise InputError(f"--text {source}: the run was trained on word vectors, so give a GloVe file")
-        return self._vocabulary if source is None else self._vocabulary.extended(queries, source)
+        if source is None and not self._vocabulary.words:
+            raise InputError(
+                f"{self.folder}: an imported run holds no word vectors; give a GloVe file as --text"
+            )
+        return self._vocabulary if source is None else self._vocabulary.extended(queries, str(source))
 
-    def _text(self, queries: Sequence[Query], source: str | None, videos: VideoFeatures) -> Text:
+    def _text(self, queries: Sequence[Query], source: str | Source | None, videos: VideoFeatures) -> Text:
         if self.text_kind == "words":
             return self._words(queries, source)
         encoder, width = self.text_encoder, self._inputs.text.width
@@ -271,7 +275,7 @@ class LoadedRun:
             wanted = f"the encoder {encoder}" if encoder else "a folder with each query's features"
             given = f", not {source}" if source else ""
             raise InputError(f"--text must be {wanted}, as in training{given}")
-        if encoder and Path(source).resolve() != Path(encoder).resolve():
+        if encoder and Path(str(source)).resolve() != Path(encoder).resolve():
             log.warning(
                 "the run was trained on the encoder %s; %s must give the same vectors", encoder, source
             )

@@ -167,4 +167,6 @@ def _describe(kind: Any) -> str:
         return ", or ".join(map(_describe, arguments))
     if origin is list or ... in arguments:
         return f"a list with each {_describe(arguments[0])}"
+    if origin is tuple and len(set(arguments)) == 1:
+        return f"a list of {len(arguments)}, each {_describe(arguments[0])}"
     return _TYPE_NAMES.get(kind, str(kind))

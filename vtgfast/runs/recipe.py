@@ -33,6 +33,7 @@ else:
     import tomli as tomllib
 
 FORMAT = 1
+DOMAIN_NAME = re.compile(r"[\w-]+([ &'+]+[\w-]+)*")  # it names a folder inside the run
 Entries = dict[str, tuple[Any, str]]  # each dotted key's value, and where it came from
 Table = tuple[str, Mapping[str, Any]]  # where some keys came from, and the keys
 _SURROGATE_PAIR = re.compile(r"(\\\\)|\\ud[89ab]\w\w\\ud[c-f]\w\w")
@@ -84,6 +85,10 @@ class Recipe:
     cuda_graphs: bool = True
     compile: bool = False
     resident_share: BelowOne = 0.3
+    schedule: Literal["constant", "cosine"] = "constant"
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    decay_vectors: bool = True
+    each_domain: bool = False
 
     def without_domains(self) -> "Recipe":
         """The same recipe, for one model on all the queries."""

@@ -11,6 +11,7 @@ from vtgfast.runs.recipe import Recipe, load_recipe, recipe_names
 from vtgfast.training.loop import train
 from vtgfast.training.outcome import Outcome
 from vtgfast.training.profiling import Profile, profile
+from vtgfast.training.seeds import SeedsOutcome, train_seeds
 
 __all__ = [
     "Answer",
@@ -19,6 +20,7 @@ __all__ = [
     "Outcome",
     "Profile",
     "Recipe",
+    "SeedsOutcome",
     "audit",
     "import_checkpoint",
     "info",
@@ -27,4 +29,5 @@ __all__ = [
     "profile",
     "recipe_names",
     "train",
+    "train_seeds",
 ]

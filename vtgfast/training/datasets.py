@@ -4,21 +4,21 @@ import dataclasses
 import logging
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from vtgfast.data.dataset import Dataset, hold_out, without_lost_windows
-from vtgfast.data.features.arrays import Source
+from vtgfast.data.features.arrays import Features, Source
 from vtgfast.data.features.rates import stated_rate
-from vtgfast.data.features.videos import VideoFeatures, first_spellings, open_features
-from vtgfast.data.labels.queries import read_queries
+from vtgfast.data.features.videos import VideoFeatures, each_stream, first_spellings, open_features
+from vtgfast.data.held import HeldQueries, HeldSources, read_labels
 from vtgfast.data.labels.query import Query
 from vtgfast.data.sources import Sources
 from vtgfast.data.synthetic import write_synthetic
-from vtgfast.data.text.interface import Text, is_hub_name, kind_of
+from vtgfast.data.text.interface import GivenText, Text, is_hub_name, kind_of, text_source
 from vtgfast.data.text.loading import load_tokens, store_encoder
 from vtgfast.data.text.words import PADDING, TextOptions, Vocabulary
 from vtgfast.metrics.protocols import PROTOCOLS
@@ -38,7 +38,7 @@ class Splits:
     train: Dataset
     val: Dataset
     text: Text
-    text_source: str | None  # --text, or the encoder of a store
+    text_source: str | Source | None  # --text, or the encoder of a store
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,24 +50,34 @@ class KnownText:
 
 
 def given_sources(
-    train: PathLike | None,
-    val: PathLike | None,
-    features: PathLike | Sequence[PathLike],
-    text: PathLike | None,
+    train: PathLike | Iterable[Query] | None,
+    val: PathLike | Iterable[Query] | None,
+    features: Features | Sequence[Features],
+    text: GivenText | None,
     fps: float | None,
     durations: PathLike | Sequence[PathLike] = (),
-) -> Sources | None:
+) -> Sources | HeldSources | None:
     """The data that the arguments name, with absolute paths; None if they name none."""
-    folders = tuple(os.path.join(os.getcwd(), path) for path in each_path(features))
+    streams = tuple(
+        os.path.join(os.getcwd(), one) if isinstance(one, str | os.PathLike) else one
+        for one in each_stream(features)
+    )
     tables = tuple(map(absolute_path, each_path(durations)))
-    if train is None and val is None and not folders and not tables and text is None and fps is None:
+    if train is None and val is None and not streams and not tables and text is None and fps is None:
         return None
-    if train is None or not folders:
+    if train is None or not streams:
         raise InputError("your own data needs both --train and --features")
-    if text is not None:
-        text = os.fspath(text) if is_hub_name(os.fspath(text)) else absolute_path(text)
-    val = None if val is None else absolute_path(val)
-    return Sources(absolute_path(train), folders, val, text, fps, durations=tables)
+    if isinstance(words := text_source(text), str) and not is_hub_name(words):
+        words = absolute_path(words)
+    held = HeldSources(
+        _labels(train, "train"), streams, None if val is None else _labels(val, "val"), words, fps, tables
+    )
+    in_files = all(isinstance(part, str | None) for part in (held.train, held.val, words, *streams))
+    return Sources(**vars(held)) if in_files else held
+
+
+def _labels(given: PathLike | Iterable[Query], name: str) -> str | HeldQueries:
+    return absolute_path(given) if isinstance(given, str | os.PathLike) else HeldQueries(name, tuple(given))
 
 
 def synthetic_sources(folder: Path, recipe: Recipe) -> Sources:
@@ -78,14 +88,13 @@ def synthetic_sources(folder: Path, recipe: Recipe) -> Sources:
 
 
 def load_data(
-    sources: Sources, recipe: Recipe, device: torch.device = CPU, known: KnownText | None = None
+    sources: Sources | HeldSources, recipe: Recipe, device: torch.device = CPU, known: KnownText | None = None
 ) -> Splits:
     """Read and check everything, so that no file can stop the run later."""
     protocol = PROTOCOLS[recipe.protocol]
 
-    def read(path: str) -> list[Query]:
-        queries = read_queries(path, ratings=protocol.ratings, durations=sources.durations)
-        return of_domain(queries, recipe.domain, path)
+    def read(labels: str | HeldQueries) -> list[Query]:
+        return of_domain(read_labels(labels, protocol.ratings, sources.durations), recipe.domain, str(labels))
 
     train, val = read(sources.train), None if sources.val is None else read(sources.val)
     streams = open_features(sources.features, layered=recipe.features.layers > 0)
@@ -105,10 +114,11 @@ def load_data(
     text: Text
     known = known or KnownText()
     source = sources.text or (None if known.vocabulary else store_encoder(streams) or known.encoder)
+    glove = None if source is None else str(source)
     if known.vocabulary and kind_of(source) == "words":
-        text = _extended_vocabulary(known.vocabulary, train, val, source, recipe.text)
+        text = _extended_vocabulary(known.vocabulary, train, val, glove, recipe.text)
     elif source is None or kind_of(source) == "words":
-        text = Vocabulary.build(train, val, source, recipe.text)
+        text = Vocabulary.build(train, val, glove, recipe.text)
     elif recipe.text.pad:
         raise InputError(f"text.pad needs word vectors, not {source}; give a GloVe file as --text")
     else:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from vtgfast.data.held import HeldSources
 from vtgfast.data.sources import Sources
 from vtgfast.runs.folder import Run
 from vtgfast.runs.recipe import Recipe, load_recipe, recipe_keys
@@ -26,7 +27,7 @@ _MAY_CHANGE = re.compile(r"(domains\.[^.]+\.)?(epochs|cuda_graphs|compile|reside
 @dataclasses.dataclass(frozen=True)
 class Job:
     recipe: Recipe
-    sources: Sources | None  # None stands for synthetic data
+    sources: Sources | HeldSources | None  # None stands for synthetic data
     out: Path | None
     name: str  # of the folder, if there is no `out`
     init: str | None
@@ -37,7 +38,7 @@ class Job:
 def plan_job(
     recipe: PathLike | Recipe | None,
     settings: Mapping[str, Any] | None,
-    sources: Sources | None,
+    sources: Sources | HeldSources | None,
     out: PathLike | None,
     *,
     init: PathLike | None,
@@ -74,7 +75,7 @@ def _resumed(
     run: Run,
     recipe: PathLike | Recipe | None,
     settings: Mapping[str, Any] | None,
-    sources: Sources | None,
+    sources: Sources | HeldSources | None,
     init: str | None,
     tensorboard: bool,
 ) -> Job:
@@ -85,6 +86,10 @@ def _resumed(
         raise InputError(f"{run.folder}: the run began without --init, so it cannot resume with one")
     resolved = load_recipe(recipe or run.recipe, settings)
     require_same_recipe(run, recipe_keys(run.recipe), resolved)
+    if sources is None and manifest.get("in_memory"):
+        raise InputError(
+            f"{run.folder}: its data was given in memory; give it again, from Python or as files"
+        )
     if sources is None and (saved := run.sources(manifest)) and not saved.synthetic:
         sources = saved
     if init is None or Checkpoint.exists(run):  # until then, it may be given in a new place

@@ -19,8 +19,12 @@ from torch import Tensor
 from tqdm import tqdm
 
 from vtgfast.data.dataset import Dataset, Example
+from vtgfast.data.features.arrays import Features
+from vtgfast.data.held import HeldSources
+from vtgfast.data.labels.query import Query
 from vtgfast.data.loader import Loader
 from vtgfast.data.sources import Sources
+from vtgfast.data.text.interface import GivenText
 from vtgfast.metrics.protocols import PROTOCOLS
 from vtgfast.models.interface import Model
 from vtgfast.ops import backends
@@ -54,11 +58,11 @@ Losses = dict[str, np.ndarray]  # by name, a value for each step
 def train(
     recipe: PathLike | Recipe | None = None,
     *,
-    train: PathLike | None = None,
-    val: PathLike | None = None,
-    features: PathLike | Sequence[PathLike] = (),
+    train: PathLike | Iterable[Query] | None = None,
+    val: PathLike | Iterable[Query] | None = None,
+    features: Features | Sequence[Features] = (),
     fps: float | None = None,
-    text: PathLike | None = None,
+    text: GivenText | None = None,
     durations: PathLike | Sequence[PathLike] = (),
     out: PathLike | None = None,
     settings: Mapping[str, Any] | None = None,
@@ -72,11 +76,12 @@ def train(
     Args:
         recipe: A built-in recipe's name, a TOML file or a `Recipe`. By default that of the run which is
             resumed or fine-tuned; else "span", or with no data "demo".
-        train: Labelled queries. With no data, a synthetic set stands in.
+        train: Labelled queries: a file, or a list of `Query`. With no data, a synthetic set stands in.
         val: Labelled queries that choose the best epoch; by default a tenth of the training videos.
-        features: The videos' features. Several streams are joined by channel.
+        features: The videos' features: a path, or a dict of arrays or tensors by video. Several streams are
+            joined by channel.
         fps: Their rate; by default a store's, or inferred from the durations.
-        text: A GloVe file, the queries' features, or a Hugging Face model.
+        text: A GloVe file, the queries' features (a path, or a dict by qid), or a Hugging Face model.
         durations: Tables of the videos' lengths, for labels that give none.
         out: The run folder, new or empty; by default the first free runs/RECIPE-N.
         settings: Recipe keys to change, such as `{"model.blocks": 1}`.
@@ -106,11 +111,10 @@ def train(
         # Each machine may keep the data in a place of its own.
         job = dataclasses.replace(job, sources=sources or job.sources)
         writer = RunWriter(job, stack)
-        if not job.recipe.domains:
+        if not (names := ranks.on_each(domains_to_train, job.recipe, job.sources)):
             return _fit(_set_up(writer, ranks, device, stack), ranks, device)
 
         # A model for each domain. All are set up first, so that a bad file stops the run before any trains.
-        names = ranks.on_each(domains_to_train, job.recipe, job.sources)
         jobs = [dataclasses.replace(job, recipe=load_recipe(job.recipe, {"domain": name})) for name in names]
         writers = ranks.on_each(
             lambda: [writer.of_domain(one) if ranks.is_main else RunWriter(one, stack) for one in jobs]
@@ -126,7 +130,7 @@ def train(
 @dataclasses.dataclass
 class _Setup:
     writer: RunWriter
-    sources: Sources
+    sources: Sources | HeldSources
     data: Splits
     fingerprint: dict[str, Any]
     model: Model

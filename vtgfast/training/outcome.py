@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vtgfast.metrics.baselines import blind_baselines, random_baselines
+from vtgfast.metrics.baselines import blind_baselines, position_baselines, random_baselines
 from vtgfast.metrics.protocols import PROTOCOLS
 from vtgfast.runs.recipe import Recipe
 from vtgfast.runs.tensor_files import FORMAT
@@ -52,6 +52,7 @@ def final_outcome(
         baselines = blind_baselines(data.train, data.val, recipe.protocol)
     else:
         baselines = random_baselines(data.val, len(history))
+        baselines |= position_baselines(data.train, data.val, recipe.protocol)
     about = str(folder), synthetic, recipe.protocol, recipe.metric
     return Outcome(*about, best["epoch"], best["val"], history[-1]["val"], baselines, history)
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from vtgfast._version import __version__
+from vtgfast.data.held import HeldSources
 from vtgfast.data.labels.queries import write_queries
 from vtgfast.data.sources import Sources
 from vtgfast.data.text.interface import kind_of
@@ -117,7 +118,7 @@ class RunWriter:
 
     def begin(
         self,
-        sources: Sources,
+        sources: Sources | HeldSources,
         data: Splits,
         fingerprint: dict[str, Any],
         trainer: Trainer,
@@ -171,15 +172,18 @@ class RunWriter:
         folder = (self._parent or self).run.folder
         return f"epochs saved: {self._saved_epochs}; to go on, give --out {shlex.quote(str(folder))} --resume"
 
-    def _describe(self, run: Run, manifest: dict[str, Any], sources: Sources | None) -> None:
+    def _describe(self, run: Run, manifest: dict[str, Any], sources: Sources | HeldSources | None) -> None:
         job = self.job
+        if isinstance(sources, HeldSources):
+            manifest, sources = manifest | {"in_memory": True}, None
         run.describe(job.recipe, manifest | {"init": job.init, "tensorboard": job.tensorboard}, sources)
 
-    def _record_data(self, sources: Sources, data: Splits) -> None:
+    def _record_data(self, sources: Sources | HeldSources, data: Splits) -> None:
         run = self.run
-        if sources.val is None:
+        if sources.val is None or isinstance(sources, HeldSources):
             write_queries(run.folder / "train.jsonl", data.train.queries)
             write_queries(run.folder / "val.jsonl", data.val.queries)
+        if sources.val is None:
             log.info("no --val: a tenth of the videos is held out, as %s", run.folder / "val.jsonl")
         if isinstance(data.text, Vocabulary):
             run.save_vocabulary(data.text)
@@ -198,7 +202,7 @@ class RunWriter:
 
 def _manifest(data: Splits, fingerprint: dict[str, Any], trainer: Trainer) -> dict[str, Any]:
     kind = kind_of(data.text_source)
-    text = TextKind(kind, data.text.width, data.text_source if kind == "encoder" else None)
+    text = TextKind(kind, data.text.width, str(data.text_source) if kind == "encoder" else None)
     return {
         **dataclasses.asdict(Inputs(FeatureKind.of(data.train.videos), text)),
         "fingerprint": fingerprint,

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import inspect
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -50,8 +51,9 @@ class Trainer:
         optimizer = torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam
         # A fused optimiser skips an overflowed step on the device; any other makes the scaler ask the host.
         self.optimizer = optimizer(
-            self._weights,
+            _decay_groups(self._weights, recipe.decay_vectors),
             recipe.learning_rate,
+            betas=recipe.betas,
             eps=recipe.epsilon,
             weight_decay=recipe.weight_decay,
             fused=True,
@@ -86,6 +88,9 @@ class Trainer:
         dropped = 0 < self.recipe.drop_after <= self.steps // self.steps_per_epoch
         warming = self.steps < self.recipe.warmup_steps
         share = 0.001 + 0.999 * self.steps / self.recipe.warmup_steps if warming else 1
+        if self.recipe.schedule == "cosine" and not warming:
+            left = max(1, self.recipe.epochs * self.steps_per_epoch - self.recipe.warmup_steps)
+            share = (1 + math.cos(math.pi * min(1, (self.steps - self.recipe.warmup_steps) / left))) / 2
         return self.recipe.learning_rate * share * (0.1 if dropped else 1)
 
     @property
@@ -150,7 +155,8 @@ class Trainer:
                 torch.nn.utils.clip_grad_norm_(self._weights, self.recipe.clip_norm, foreach=True)
             # Fused Adam computes the same either way, and warns if it is capturable outside a capture.
             capturing = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-            self.optimizer.param_groups[0].update(lr=rate, capturable=capturing)
+            for group in self.optimizer.param_groups:
+                group.update(lr=rate, capturable=capturing)
             self.scaler.step(self.optimizer)
             self.scaler.update()
             self.optimizer.zero_grad()
@@ -231,6 +237,14 @@ class Trainer:
 def result_weights(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The weights of a trainer's `result`, picked from its `state`."""
     return under("average.", state) or under("model.", state)
+
+
+def _decay_groups(weights: list[Tensor], decay_vectors: bool) -> list[dict[str, Any]]:
+    """Norms' gains and biases are the weights with fewer than two axes."""
+    if decay_vectors:
+        return [{"params": weights}]
+    matrices, vectors = ([w for w in weights if (w.dim() > 1) == wide] for wide in (True, False))
+    return [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
 
 
 def _is_built_in(model: Model) -> bool:

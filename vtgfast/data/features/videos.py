@@ -48,8 +48,15 @@ class FeatureOptions:
 
 def open_features(features: Features | Sequence[Features], *, layered: bool = False) -> list[Source]:
     """One stream or several. Of a store, `layered` takes the tokens in place of the pooled vectors."""
-    one = isinstance(features, str | os.PathLike | Mapping | Store | Source)
-    return [open_source(source, layered=layered) for source in ([features] if one else features)]  # type: ignore
+    return [open_source(source, layered=layered) for source in each_stream(features)]
+
+
+def each_stream(features: Features | Sequence[Features] | None) -> list[Features]:
+    if isinstance(features, str | os.PathLike | Mapping | Store | Source):
+        return [features]
+    if hasattr(features, "shape"):
+        raise InputError("features must be a path or a dict with an array for each video, not one array")
+    return list(features or ())
 
 
 def first_spellings(queries: Sequence[Query], source: Source) -> dict[str, str]:

@@ -1,17 +1,20 @@
 """Where a query's token vectors come from: word vectors, a file for each query, or a text encoder."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
-from vtgfast.data.features.arrays.source import PLACEHOLDER
+from vtgfast.data.features.arrays.source import PLACEHOLDER, QUERIES, InMemory, Source
 from vtgfast.data.features.formats import SUFFIXES
 from vtgfast.data.labels.query import Query
+from vtgfast.utils.paths import PathLike
 
 Kind = Literal["words", "features", "encoder"]
+GivenText = PathLike | Mapping[Any, Any]  # or arrays by qid
 
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _FILE_SUFFIXES = (".txt", ".vec", ".gz", ".zip", ".bin", *SUFFIXES)
@@ -35,10 +38,19 @@ def is_hub_name(source: str) -> bool:
     return bool(_HUB_NAME.fullmatch(source)) and not local
 
 
-def kind_of(source: str | None) -> Kind:
+def text_source(text: GivenText | None) -> str | Source | None:
+    """A caller's `text`, as the readers take it."""
+    if isinstance(text, Mapping):
+        return InMemory(text, QUERIES)
+    return None if text is None else os.fspath(text)
+
+
+def kind_of(source: str | Source | None) -> Kind:
     """What --text names."""
     if source is None:
         return "words"
+    if isinstance(source, Source):
+        return "features"
     if is_hub_name(source) or Path(source, "config.json").is_file():
         return "encoder"
     arrays = "::" in source or PLACEHOLDER.search(source) or source.lower().endswith(SUFFIXES)

@@ -13,11 +13,13 @@ from vtgfast.data.text.tokens import Tokens, read_tokens
 from vtgfast.utils.errors import InputError
 
 
-def load_tokens(source: str, queries: Sequence[Query], videos: VideoFeatures, device: torch.device) -> Tokens:
+def load_tokens(
+    source: str | Source, queries: Sequence[Query], videos: VideoFeatures, device: torch.device
+) -> Tokens:
     """From files or an encoder, with as many layers as the videos have."""
     layers = videos.grid[0] if videos.grid else 0
     if kind_of(source) == "encoder":
-        return encode_tokens(source, queries, layers, device)
+        return encode_tokens(str(source), queries, layers, device)
     return read_tokens(source, queries, layers)
 
 

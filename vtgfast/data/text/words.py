@@ -87,13 +87,15 @@ class Vocabulary:
         """This vocabulary, and the new words of `queries` that `glove` has."""
         if not self.from_glove:
             raise InputError(f"{glove}: the run was trained without --text, so it cannot use these vectors")
-        found, width = read_glove(glove, _words(queries, self.options))
+        padding = {PADDING} - self._rows.keys() if self.options.pad else set()
+        found, width = read_glove(glove, _words(queries, self.options) | padding)
         if width != self.width:
             raise InputError(f"{glove}: the vectors are {width} wide, but the run's are {self.width} wide")
         known = [word for word in found if word in self._rows]
         same = sum(np.allclose(found[word], self.vectors[self._rows[word]], atol=1e-3) for word in known)
         if 2 * same < len(known):
             raise InputError(f"{glove}: these are not the word vectors that the run was trained with")
+        found |= {word: _draw(word, width) for word in padding - found.keys()}
         new = sorted(found.keys() - self._rows.keys())
         return Vocabulary(
             self.words + new, np.vstack([self.vectors, *(found[w] for w in new)]), True, self.options

@@ -12,13 +12,14 @@ from vtgfast.data.batch import Batch, Repeats
 from vtgfast.models.backbone import Backbone, Encoding, match_loss
 from vtgfast.models.interface import Model, Moments
 from vtgfast.models.mq import decoding, losses
-from vtgfast.models.mq.adapter import Adapter
+from vtgfast.models.mq.adapter import Adapted, Adapter, Tap
 from vtgfast.models.mq.head import Head
 from vtgfast.models.mq.options import MQConfig
 from vtgfast.models.mq.points import Points, assign_targets, inside, make_points, widen
 from vtgfast.models.mq.quantizer import Quantizer
 from vtgfast.models.shuffling import Shuffling
 from vtgfast.nn import Codebook, ConvPyramid
+from vtgfast.nn.codebook import k_means
 from vtgfast.reference.results import Assignment
 
 PRIOR_FRAMES = 32768  # the most that k-means sees
@@ -80,25 +81,19 @@ class MQModel(Backbone[MQEncoding]):
 
     def calibrate(self, batches: Iterable[Batch]) -> None:
         super().calibrate(batches)
-        if self.quantizer is not None and self.options.codebook.start == "prior":
+        if self.quantizer is not None and self.options.codebook.start != "random":
             self._start_codes(self.quantizer.codebook, batches)
 
     def tallies(self) -> list[Tensor]:
-        return [] if self.quantizer is None else [self.quantizer.counts]
+        return [] if self.quantizer is None else [self.quantizer.counts, self.quantizer.squares]
 
     def statistics(self) -> dict[str, float]:
-        return {} if self.quantizer is None else {"codes_in_use": self.quantizer.take_usage()}
+        return {} if self.quantizer is None else self.quantizer.take_statistics()
 
     def forward(self, batch: Batch) -> Outputs:
         return self._heads(self.encode(batch), batch.frame_mask)
 
     def encode(self, batch: Batch) -> MQEncoding:
-        video, match = self._video(batch)
-        text = batch.words if batch.words.dim() == 4 else batch.words[:, :, None]
-        text = torch.where(batch.word_mask[:, :, None, None], text, 0)
-        text = batch.per_video(text).expand(-1, -1, video.shape[2], -1)
-        # A query with no known word counts as one word of zeros.
-        word_mask = batch.per_video(batch.word_mask | (torch.arange(text.shape[1], device=text.device) == 0))
         assignment = None
 
         def quantize(position: str, x: Tensor, mask: Tensor) -> Tensor:
@@ -109,10 +104,7 @@ class MQModel(Backbone[MQEncoding]):
 
         # Unless its output goes on, the codebook only feeds a loss.
         needed = self.training or torch.is_grad_enabled() or self.options.codebook.output != "soft"
-        tap = quantize if needed else _unchanged
-        # The early match has already mixed the query in.
-        repeats = batch.repeats if self.match is None else Repeats()
-        adapted = self.adapter(video, batch.frame_mask, text, word_mask, tap, repeats)
+        adapted, word_mask, match = self._adapt(batch, quantize if needed else _unchanged)
         frames = adapted.frames.relu() if self.options.rectify else adapted.frames
         with torch.autocast(frames.device.type, enabled=False):
             words = torch.stack(adapted.words, 1).float()
@@ -175,6 +167,18 @@ class MQModel(Backbone[MQEncoding]):
         logits = self.score_head(features, mask, points)[:, :, 0]
         return logits, None if self.boundary_head is None else self.boundary_head(features, mask, points)
 
+    def _adapt(self, batch: Batch, tap: Tap) -> tuple[Adapted, Tensor, Tensor | None]:
+        """The adapter's result, the mask of its words, and the early match's logits."""
+        video, match = self._video(batch)
+        text = batch.words if batch.words.dim() == 4 else batch.words[:, :, None]
+        text = torch.where(batch.word_mask[:, :, None, None], text, 0)
+        text = batch.per_video(text).expand(-1, -1, video.shape[2], -1)
+        # A query with no known word counts as one word of zeros.
+        word_mask = batch.per_video(batch.word_mask | (torch.arange(text.shape[1], device=text.device) == 0))
+        # The early match has already mixed the query in.
+        repeats = batch.repeats if self.match is None else Repeats()
+        return self.adapter(video, batch.frame_mask, text, word_mask, tap, repeats), word_mask, match
+
     def _video(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """The adapter's input, [B, T, layers, tokens, C], and the early match's logits."""
         frames, match = self.inputs(batch)
@@ -223,16 +227,34 @@ class MQModel(Backbone[MQEncoding]):
 
     @torch.no_grad()
     def _start_codes(self, codebook: Codebook, batches: Iterable[Batch]) -> None:
-        """Cluster the deepest class tokens, passed through the untrained map and standardised."""
-        was_training, sample = self.training, []
+        was_training, prior, sample = self.training, self.options.codebook.start == "prior", []
         self.eval()
         for batch in batches:
-            mapped = self.adapter.map_video(self._video(batch)[0][:, :, -1, :1], batch.frame_mask)
-            sample.append(mapped[:, :, 0][batch.frame_mask])
+            sample.append(self._mapped_class_tokens(batch) if prior else self._codebook_inputs(batch))
             if sum(map(len, sample)) >= PRIOR_FRAMES:
                 break
         self.train(was_training)
-        codebook.fit(F.layer_norm(torch.cat(sample)[:PRIOR_FRAMES], (self.options.width,)))
+        points = torch.cat(sample)[:PRIOR_FRAMES]
+        if prior:  # the paper's projector starts at random, so these centres are not yet the codes
+            centres = k_means(F.layer_norm(points, (self.options.width,)), len(codebook.codebook))
+            codebook.codebook[: len(centres)] = centres
+        else:
+            codebook.fit(points)
+
+    def _mapped_class_tokens(self, batch: Batch) -> Tensor:
+        mapped = self.adapter.map_video(self._video(batch)[0][:, :, -1, :1], batch.frame_mask)
+        return mapped[:, :, 0][batch.frame_mask]
+
+    def _codebook_inputs(self, batch: Batch) -> Tensor:
+        found = []
+
+        def keep(position: str, x: Tensor, mask: Tensor) -> Tensor:
+            if position == self.options.codebook.position:
+                found.append(x[mask].flatten(0, -2))
+            return x
+
+        self._adapt(batch, keep)
+        return found[0]
 
 
 def _cosines(frames: Tensor, sentence: Tensor) -> Tensor:

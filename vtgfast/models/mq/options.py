@@ -20,7 +20,7 @@ class CodebookOptions:
     temperature: PositiveFloat = 16.0
     dynamic: bool = True
     projector: bool = True
-    start: Literal["prior", "random"] = "prior"
+    start: Literal["prior", "features", "random"] = "prior"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The codebook in the model: what it passes on, and how much of it is used."""
 
+import logging
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -8,9 +10,15 @@ from vtgfast.models.mq.options import CodebookOptions
 from vtgfast.nn import Codebook
 from vtgfast.reference.results import Assignment
 
+log = logging.getLogger(__name__)
+
+COLLAPSED = 0.05  # share of the codes in use
+
 
 class Quantizer(torch.nn.Module):
-    counts: Tensor  # how often training has chosen each code since `take_usage`
+    counts: Tensor  # how often training has chosen each code since `take_statistics`
+    squares: Tensor  # over those frames, the summed error and the summed variance within each batch
+    _warned = False
 
     def __init__(self, width: int, options: CodebookOptions) -> None:
         super().__init__()
@@ -24,9 +32,11 @@ class Quantizer(torch.nn.Module):
         )
         self.modulation = torch.nn.Linear(width, 2 * width) if options.output == "modulated" else None
         self.register_buffer("counts", torch.zeros(options.codes, dtype=torch.int64), persistent=False)
+        self.register_buffer("squares", torch.zeros(2), persistent=False)
 
     def reset_parameters(self) -> None:
         self.counts.zero_()
+        self.squares.zero_()
 
     def forward(self, x: Tensor, mask: Tensor) -> tuple[Tensor, Assignment]:
         """What goes on in place of `x`, which is [B, T, D] or [B, T, tokens, D]."""
@@ -34,7 +44,7 @@ class Quantizer(torch.nn.Module):
         with torch.autocast(x.device.type, enabled=False):
             found = self.codebook(z, real.flatten(1))
             if self.training:
-                self.counts += found.counts
+                self._tally(z.detach(), real.flatten(1), found)
             if self.options.output == "hard":
                 z = found.quantized
             elif self.options.output == "softmax":
@@ -44,8 +54,22 @@ class Quantizer(torch.nn.Module):
                 z = scale * F.layer_norm(z, z.shape[2:]) + bias
         return z.reshape(x.shape), found
 
-    def take_usage(self) -> int:
-        """The number of codes that training has chosen since the last call."""
-        used = int(self.counts.count_nonzero())
-        self.counts.zero_()
-        return used
+    def take_statistics(self) -> dict[str, float]:
+        """Of training since the last call: the codes that it chose, and its error over the variance."""
+        used, (error, variance) = int(self.counts.count_nonzero()), self.squares.tolist()
+        most = min(len(self.counts), int(self.counts.sum()))
+        if most > 1 and used <= max(1, COLLAPSED * most) and not self._warned:
+            self._warned = True
+            log.warning(
+                "the codebook has collapsed: %d of %d codes are in use; see model.codebook.start and "
+                "model.codebook.projector",
+                *(used, len(self.counts)),
+            )
+        self.reset_parameters()
+        return {"codes_in_use": used, "codebook_error": round(error / variance, 4) if variance > 0 else 0.0}
+
+    def _tally(self, z: Tensor, mask: Tensor, found: Assignment) -> None:
+        z, frames = torch.where(mask[:, :, None], z, 0).flatten(0, 1), found.counts.sum()
+        spread = torch.linalg.vector_norm(z).square() - z.sum(0).square().sum() / frames.clamp(min=1)
+        self.counts += found.counts
+        self.squares += torch.stack([found.codebook_loss.detach() * frames, spread / z.shape[1]])

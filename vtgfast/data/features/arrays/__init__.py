@@ -3,8 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
-
-import numpy as np
+from typing import Any
 
 from vtgfast.data.features.arrays.extracted import StoreSource
 from vtgfast.data.features.arrays.folder import Folder
@@ -15,7 +14,7 @@ from vtgfast.data.features.store import Store, is_store
 from vtgfast.utils.errors import InputError
 from vtgfast.utils.paths import PathLike
 
-Features = PathLike | Store | Mapping[str, np.ndarray] | Source
+Features = PathLike | Store | Mapping[Any, Any] | Source
 
 
 def open_source(source: Features, role: Role = VIDEOS, *, layered: bool = False) -> Source:

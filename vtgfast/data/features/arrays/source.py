@@ -7,11 +7,13 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from vtgfast.data.features.formats import ArrayFile, Stored
+from vtgfast.data.features.formats.torch_file import as_numpy
 from vtgfast.data.features.store import Encoding
 from vtgfast.data.labels.naming import Names, is_absolute, may_be_one_video, require_plain
 from vtgfast.utils.errors import FeatureError, located
@@ -42,6 +44,9 @@ class Source(abc.ABC):
         self.name = os.path.abspath(title) + (f"::{key}" if key else "")
         self.found: dict[str, str] = {}
         self._claims: dict[str, list[str]] = defaultdict(list)
+
+    def __str__(self) -> str:
+        return self.title
 
     def find(self, name: str) -> str:
         """The stored name that the id `name` means."""
@@ -116,26 +121,35 @@ def id_regex(pieces: list[str], ending: str = "") -> re.Pattern[str]:
 
 
 class InMemory(Source):
-    """Arrays that a Python caller already holds, by id."""
+    """Arrays or tensors that a Python caller already holds, by id."""
 
     needs_cache = False
 
-    def __init__(self, arrays: Mapping[str, np.ndarray], role: Role) -> None:
+    def __init__(self, arrays: Mapping[Any, Any], role: Role) -> None:
         super().__init__("the arrays given", role)
         self._arrays, self.name = arrays, f"{self.title} ({id(arrays):#x})"
+        self._keys = {str(key): key for key in arrays}
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[Stored]:
-        array = self._arrays[self.find(name)]
-        yield Stored(
-            f"the array of {name}", array.shape, array.dtype.name, lambda start, stop: array[start:stop]
-        )
+        array, place = self._arrays[self._keys[self.find(name)]], f"the array of {name}"
+        if isinstance(array, torch.Tensor):
+            dtype = str(array.dtype).removeprefix("torch.")
+            yield Stored(
+                place, tuple(array.shape), dtype, lambda start, stop: as_numpy(array[start:stop].cpu())
+            )
+        elif hasattr(array, "dtype"):
+            yield Stored(
+                place, array.shape, np.dtype(array.dtype).name, lambda start, stop: array[start:stop]
+            )
+        else:
+            raise FeatureError(f"{place} must be a NumPy array or a tensor, not {type(array).__name__}")
 
     def _find(self, name: str) -> str | None:
-        return name if name in self._arrays else super()._find(name)
+        return name if name in self._keys else super()._find(name)
 
     def _has(self, stored: str) -> bool:
-        return stored in self._arrays
+        return stored in self._keys
 
     def _list(self) -> list[str]:
-        return list(self._arrays)
+        return list(self._keys)

@@ -1,0 +1,88 @@
+"""Highlights from a few dozen rated videos: a ridge regression on how a frame differs from its video."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from vtgfast.data.batch import Batch
+from vtgfast.models.interface import Model, ModelOptions, Moments
+from vtgfast.reference.common import zero_padding
+from vtgfast.utils.bounds import NonNegativeFloat
+
+_FLOOR = 0.1  # of the mean deviation, so that a channel that hardly varies is not blown up
+
+
+@dataclasses.dataclass(frozen=True)
+class HighlightOptions(ModelOptions):
+    """The [model] table of the "highlight" family."""
+
+    family: str = "highlight"
+    penalty: NonNegativeFloat = 1.0
+
+    def build(self, feature_size: int, word_size: int, grid: tuple[int, ...] = ()) -> Model:
+        return HighlightModel(feature_size, self)
+
+    def conflict(self, windows: bool, layers: bool) -> str | None:
+        if windows:
+            return "the highlight model gives no windows; set protocol=youtube or protocol=tvsum"
+        return super().conflict(True, layers)
+
+
+class HighlightModel(Model):
+    """The model for frames of `feature_size` channels. A call gives each frame's score, [B, T]."""
+
+    scale: Tensor  # of each channel, so that a frame's mean squared length is 1
+    videos: Tensor  # how many it is trained on, beside whose errors the penalty counts once
+
+    def __init__(self, feature_size: int, options: HighlightOptions | None = None) -> None:
+        super().__init__()
+        self.options = options or HighlightOptions()
+        self.weight = torch.nn.Parameter(torch.empty(feature_size))
+        self.register_buffer("scale", torch.empty(feature_size))
+        self.register_buffer("videos", torch.empty(()))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        torch.nn.init.zeros_(self.weight)
+        self.scale.fill_(1)
+        self.videos.fill_(1)
+
+    def calibrate(self, batches: Iterable[Batch]) -> None:
+        squares, frames, videos = torch.zeros_like(self.scale), 0, 0
+        for batch in batches:
+            squares += _contrasts(batch).square().sum((0, 1))
+            frames, videos = frames + int(batch.frame_lengths.sum()), videos + len(batch.frames)
+        if (deviations := (squares / frames).sqrt()).any():
+            scale = 1 / (deviations + _FLOOR * deviations.mean())
+            self.scale.copy_(scale / torch.linalg.vector_norm(scale * deviations))
+        self.videos.fill_(videos)
+
+    def forward(self, batch: Batch) -> Tensor:
+        with torch.autocast(batch.frames.device.type, enabled=False):
+            return _contrasts(batch) @ (self.scale * self.weight)
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        if batch.saliency is None:
+            raise ValueError("batch has no saliency labels to compute a loss from")
+        errors = self(batch) - _centred(batch.saliency[:, :, None], batch.frame_mask)[:, :, 0]
+        return {
+            "score": (errors.square().sum(1) / batch.frame_mask.sum(1)).mean(),
+            "penalty": self.options.penalty * self.weight.square().sum() / self.videos,
+        }
+
+    def decode(self, batch: Batch, count: int, nms_iou: float) -> Moments:
+        rows = (scores := self(batch)).shape[0]
+        return Moments(scores.new_zeros(rows, 0, 2), scores[:, :0], scores.new_zeros(rows), scores)
+
+
+def _contrasts(batch: Batch) -> Tensor:
+    """The root keeps a few large activations from deciding the score."""
+    frames = batch.frames.float()
+    return _centred(frames.sign() * frames.abs().sqrt(), batch.frame_mask)
+
+
+def _centred(x: Tensor, mask: Tensor) -> Tensor:
+    means = zero_padding(x, mask).sum(1, keepdim=True) / mask.sum(1)[:, None, None]
+    return zero_padding(x - means, mask)

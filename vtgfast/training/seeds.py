@@ -1,0 +1,126 @@
+"""One recipe trained with several seeds: a folder with a run for each."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from vtgfast.runs.folder import Run
+from vtgfast.runs.recipe import Recipe, load_recipe
+from vtgfast.training import loop
+from vtgfast.training.outcome import Outcome
+from vtgfast.training.ranks import Ranks
+from vtgfast.utils.errors import InputError
+from vtgfast.utils.paths import PathLike
+from vtgfast.utils.records import read_records, write_records
+from vtgfast.utils.stored import parse_record, require_version
+
+FORMAT = 1
+_RECORD = "seeds.json"
+_DATA = ("train", "val", "features", "fps", "text", "durations")
+
+
+@dataclasses.dataclass(frozen=True)
+class SeedsOutcome:
+    """How the runs ended. Each table has "best", "last" and the blind baselines, with scores by metric.
+
+    Attributes:
+        run: The folder that holds the runs.
+        mean, deviation: Over the seeds. The deviation is the sample's, and 0 for one seed.
+        runs: Each seed's own outcome.
+    """
+
+    run: str
+    mean: dict[str, dict[str, float]]
+    deviation: dict[str, dict[str, float]]
+    runs: dict[int, Outcome]
+
+
+def has_seeds(folder: PathLike) -> bool:
+    return Path(folder, _RECORD).is_file()
+
+
+def train_seeds(
+    recipe: PathLike | Recipe | None = None,
+    *,
+    seeds: int | None = None,
+    out: PathLike,
+    settings: Mapping[str, Any] | None = None,
+    resume: bool = False,
+    **options: Any,
+) -> SeedsOutcome:
+    """Train a run for each of several seeds, into `out`/seed-N.
+
+    Args:
+        recipe, settings, options: As for `train`. The seeds count up from the recipe's.
+        seeds: How many; when resuming, by default as many as before.
+        out: A new or empty folder.
+        resume: Carry on the runs in `out`, and begin those that are missing.
+
+    Returns:
+        The mean and the standard deviation of the validation scores, and each run's outcome.
+    """
+    ranks = Ranks.from_environment()
+    ranks.connect(ranks.pick_device(options.get("device")))
+    outcomes: dict[int, Outcome] = {}
+    for seed in ranks.on_main(_plan, Path(out), recipe, settings, seeds, resume, options.get("init")):
+        folder, own = Path(out, f"seed-{seed}"), {**(settings or {}), "seed": seed}
+        if outcomes and resume:  # the command need not name again what the first run has recorded
+            recipe, recorded = ranks.on_main(_recorded, next(iter(outcomes.values())).run, options)
+            options |= recorded
+        outcomes[seed] = loop.train(recipe, out=folder, settings=own, resume=resume, **options)
+    tables = [{"best": one.best, "last": one.last, **one.baselines} for one in outcomes.values()]
+    deviation = _over(tables, lambda values: np.std(values, ddof=len(values) > 1))
+    return SeedsOutcome(str(out), _over(tables, np.mean), deviation, outcomes)
+
+
+def _plan(
+    out: Path,
+    recipe: PathLike | Recipe | None,
+    settings: Mapping[str, Any] | None,
+    count: int | None,
+    resume: bool,
+    init: PathLike | None,
+) -> range:
+    path = out / _RECORD
+    if resume and has_seeds(out):
+        require_version(path, record := read_records(path)[0][1], "format", FORMAT)
+        first, before = (parse_record(int, record.get(key), path) for key in ("first", "count"))
+        if (settings or {}).get("seed", first) != first:
+            raise InputError(f"{out}: its seeds count from {first}, which cannot change")
+        count = before if count is None else count
+    else:
+        # A start that failed on its data left only the record.
+        if not (has_seeds(out) and len(list(out.iterdir())) == 1):
+            Run(out).require_free()
+        first = load_recipe(recipe or (Run(init).recipe if init else "span"), settings).seed
+    if count is None or count < 1:
+        raise InputError(f"--seeds must be 1 or more, not {count}")
+    out.mkdir(parents=True, exist_ok=True)
+    write_records(path, [{"format": FORMAT, "first": first, "count": count}])
+    return range(first, first + count)
+
+
+def _recorded(folder: str, options: Mapping[str, Any]) -> tuple[Recipe, dict[str, Any]]:
+    """A run's recipe, and those of its arguments that `options` does not give."""
+    manifest = (run := Run(folder)).manifest()
+    found = {"init": options.get("init") or manifest.get("init")}
+    found["tensorboard"] = options.get("tensorboard") or manifest.get("tensorboard", False)
+    if options.get("train") is None and (sources := run.sources(manifest)) and not sources.synthetic:
+        found |= {name: getattr(sources, name) for name in _DATA}
+    return run.recipe, found
+
+
+def _over(
+    tables: Sequence[Mapping[str, Mapping[str, float]]], reduce: Callable[[list[float]], Any]
+) -> dict[str, dict[str, float]]:
+    return {
+        row: {
+            metric: round(float(reduce([table[row][metric] for table in tables])), 2)
+            for metric in scores
+            if all(metric in table[row] for table in tables)
+        }
+        for row, scores in tables[0].items()
+    }
