@@ -65,7 +65,7 @@ def test_an_imported_run_predicts_what_the_formulas_give(tmp_path):
         ({"extra": torch.ones(1)}, "no place for extra"),
         ({"coef": torch.ones(3)}, r"coef has shape \[3\], not \[4\]"),
         ({"coef": torch.full((4,), torch.nan)}, "coef holds NaN"),
-        ({"adapter.scale": None}, "not a checkpoint of R2-Tuning"),
+        ({"adapter.scale": None}, "not an R2-Tuning checkpoint"),
         ({"note": fractions.Fraction(1, 2)}, r"holds a fractions\.Fraction; only tensors"),
         (b"", "not a PyTorch file"),
         (b"some text", "not a PyTorch file"),

@@ -47,5 +47,5 @@ def test_an_imported_run_predicts_as_the_one_that_its_weights_are_from(tmp_path,
     assert train(init=run, **given, out=tmp_path / "tuned").history
     with pytest.raises(InputError, match="give a GloVe file as --text"):
         predict(run, **asked)
-    with pytest.raises(InputError, match="not a checkpoint of R2-Tuning"):
+    with pytest.raises(InputError, match="not an R2-Tuning checkpoint"):
         import_checkpoint(path, recipe="mq-tacos", out=tmp_path / "other")

@@ -56,16 +56,22 @@ def import_checkpoint(
     if of_words := isinstance(resolved.model, SpanOptions):
         resolved = load_recipe(recipe, {"model.released": True, **(settings or {})})
         feature_size, word_size = (
-            _size(theirs, f"{part}.rnn_cell.lstm.weight_ih_l0", 2, checkpoint, "the shuffling paper")
+            _size(
+                theirs,
+                f"{part}.rnn_cell.lstm.weight_ih_l0",
+                2,
+                checkpoint,
+                "a checkpoint of the shuffling paper",
+            )
             for part in ("video_encoder.blocks.0", "sentence_encoder")
         )
         grid: tuple[int, ...] = ()
     else:
         layers, feature_size, word_size = (
-            _size(theirs, f"adapter.{key}", 1, checkpoint, "R2-Tuning")
+            _size(theirs, f"adapter.{key}", 1, checkpoint, "an R2-Tuning checkpoint")
             for key in ("scale", "video_map.0.weight", "query_map.0.weight")
         )
-        feature_size, grid = max(1, feature_size - 2 * resolved.model.time_features), (layers, TOKENS)
+        feature_size, grid = feature_size - 2 * resolved.model.time_features, (layers, TOKENS)
         resolved = load_recipe(resolved, {"features.layers": layers, "model.codebook.codes": 0})
     resolved = resolved.without_domains()
     with torch.device("meta"):
@@ -118,6 +124,7 @@ def _read(path: PathLike) -> dict[str, Tensor]:
 
 
 def _size(tensors: Mapping[str, Tensor], key: str, axes: int, path: PathLike, source: str) -> int:
-    if key not in tensors or tensors[key].dim() != axes or not tensors[key].numel():
-        raise InputError(f"{path}: not a checkpoint of {source}, as it has no usable {key}")
+    least = 3 if key.endswith("_map.0.weight") else 1
+    if key not in tensors or tensors[key].dim() != axes or tensors[key].numel() < least:
+        raise InputError(f"{path}: not {source}, as it has no usable {key}")
     return tensors[key].shape[-1]
