@@ -42,7 +42,7 @@ class EarlyMatch(torch.nn.Module):
         """Measure what standardises the centred frames and the mean word vectors."""
         squares, frames, sentences = torch.zeros_like(self.frame_scale, dtype=torch.float64), 0, []
         for batch in batches:
-            squares += _centred(batch.frames, batch.frame_mask).double().square().sum((0, 1))
+            squares += centred(batch.frames, batch.frame_mask).double().square().sum((0, 1))
             frames += int(batch.frame_lengths.sum())
             sentences.append(_mean(batch.words, batch.word_mask))
         variance, mean = torch.var_mean(torch.cat(sentences), 0, correction=0)
@@ -53,7 +53,7 @@ class EarlyMatch(torch.nn.Module):
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
         repeats = batch.repeats
         mask = repeats.drop(batch.frame_mask)
-        frames = _centred(repeats.drop(batch.frames), mask) * self.frame_scale
+        frames = centred(repeats.drop(batch.frames), mask) * self.frame_scale
         # Not `diff`, whose one frame fewer would keep an export from taking two.
         before = frames.index_select(
             1, (torch.arange(frames.shape[1], device=frames.device) - 1).clamp(min=0)
@@ -74,7 +74,7 @@ def _mean(x: Tensor, mask: Tensor) -> Tensor:
     return zero_padding(x, mask).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
 
 
-def _centred(frames: Tensor, mask: Tensor) -> Tensor:
+def centred(frames: Tensor, mask: Tensor) -> Tensor:
     """What all of a video's frames share says nothing about when."""
     frames = zero_padding(frames, mask)
     mean = frames.sum(1) / mask.sum(1, keepdim=True).clamp(min=1)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from vtgfast.data.batch import Batch
+from vtgfast.models.early_match import centred
 from vtgfast.models.interface import Model, ModelOptions, Moments
-from vtgfast.reference.common import zero_padding
 from vtgfast.utils.bounds import NonNegativeFloat
 
 _FLOOR = 0.1  # of the mean deviation, so that a channel that hardly varies is not blown up
@@ -66,7 +66,7 @@ class HighlightModel(Model):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         if batch.saliency is None:
             raise ValueError("batch has no saliency labels to compute a loss from")
-        errors = self(batch) - _centred(batch.saliency[:, :, None], batch.frame_mask)[:, :, 0]
+        errors = self(batch) - centred(batch.saliency[:, :, None], batch.frame_mask)[:, :, 0]
         return {
             "score": (errors.square().sum(1) / batch.frame_mask.sum(1)).mean(),
             "penalty": self.options.penalty * self.weight.square().sum() / self.videos,
@@ -80,9 +80,4 @@ class HighlightModel(Model):
 def _contrasts(batch: Batch) -> Tensor:
     """The root keeps a few large activations from deciding the score."""
     frames = batch.frames.float()
-    return _centred(frames.sign() * frames.abs().sqrt(), batch.frame_mask)
-
-
-def _centred(x: Tensor, mask: Tensor) -> Tensor:
-    means = zero_padding(x, mask).sum(1, keepdim=True) / mask.sum(1)[:, None, None]
-    return zero_padding(x - means, mask)
+    return centred(frames.sign() * frames.abs().sqrt(), batch.frame_mask)

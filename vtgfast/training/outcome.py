@@ -1,8 +1,9 @@
 """How a run ended."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -63,9 +64,11 @@ def mean_outcome(folder: Path, domains: Mapping[str, Outcome]) -> Outcome:
         parts[0],
         run=str(folder),
         best_epoch=None,
-        best=_mean([part.best for part in parts]),
-        last=_mean([part.last for part in parts]),
-        baselines={name: _mean([part.baselines[name] for part in parts]) for name in parts[0].baselines},
+        best=reduce_scores([part.best for part in parts]),
+        last=reduce_scores([part.last for part in parts]),
+        baselines={
+            name: reduce_scores([part.baselines[name] for part in parts]) for name in parts[0].baselines
+        },
         history=[],
         domains=dict(domains),
     )
@@ -79,6 +82,9 @@ def write_summary(outcome: Outcome) -> None:
     write_records(Path(outcome.run, "summary.json"), [{"format": FORMAT, **summary}])
 
 
-def _mean(rows: Sequence[dict[str, float]]) -> dict[str, float]:
+def reduce_scores(
+    rows: Sequence[Mapping[str, float]], reduce: Callable[[list[float]], Any] = np.mean
+) -> dict[str, float]:
+    """One figure for each metric that all the rows have."""
     shared = [name for name in rows[0] if all(name in row for row in rows)]
-    return {name: round(float(np.mean([row[name] for row in rows])), 2) for name in shared}
+    return {name: round(float(reduce([row[name] for row in rows])), 2) for name in shared}

@@ -1,7 +1,8 @@
 """One recipe trained with several seeds: a folder with a run for each."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from vtgfast.runs.folder import Run
 from vtgfast.runs.recipe import Recipe, load_recipe
 from vtgfast.training import loop
-from vtgfast.training.outcome import Outcome
+from vtgfast.training.outcome import Outcome, reduce_scores
 from vtgfast.training.ranks import Ranks
 from vtgfast.utils.errors import InputError
 from vtgfast.utils.paths import PathLike
@@ -72,8 +73,11 @@ def train_seeds(
             options |= recorded
         outcomes[seed] = loop.train(recipe, out=folder, settings=own, resume=resume, **options)
     tables = [{"best": one.best, "last": one.last, **one.baselines} for one in outcomes.values()]
-    deviation = _over(tables, lambda values: np.std(values, ddof=len(values) > 1))
-    return SeedsOutcome(str(out), _over(tables, np.mean), deviation, outcomes)
+    rows = {name: [table[name] for table in tables] for name in tables[0]}
+    spread = functools.partial(np.std, ddof=int(len(tables) > 1))
+    mean = {name: reduce_scores(scores) for name, scores in rows.items()}
+    deviation = {name: reduce_scores(scores, spread) for name, scores in rows.items()}
+    return SeedsOutcome(str(out), mean, deviation, outcomes)
 
 
 def _plan(
@@ -111,16 +115,3 @@ def _recorded(folder: str, options: Mapping[str, Any]) -> tuple[Recipe, dict[str
     if options.get("train") is None and (sources := run.sources(manifest)) and not sources.synthetic:
         found |= {name: getattr(sources, name) for name in _DATA}
     return run.recipe, found
-
-
-def _over(
-    tables: Sequence[Mapping[str, Mapping[str, float]]], reduce: Callable[[list[float]], Any]
-) -> dict[str, dict[str, float]]:
-    return {
-        row: {
-            metric: round(float(reduce([table[row][metric] for table in tables])), 2)
-            for metric in scores
-            if all(metric in table[row] for table in tables)
-        }
-        for row, scores in tables[0].items()
-    }

@@ -11,7 +11,7 @@ from vtgfast.data import read_queries
 from vtgfast.data.features.store import Store, Video, is_store
 from vtgfast.data.labels.predictions import Prediction, check_format, write_predictions
 from vtgfast.data.labels.query import Query
-from vtgfast.runs.inference import Answer, in_clips
+from vtgfast.runs.inference import WINDOWS, Answer, in_clips
 from vtgfast.utils.devices import pick_device
 from vtgfast.utils.errors import InputError, located
 from vtgfast.utils.paths import PathLike, require_writable
@@ -21,8 +21,6 @@ from vtgfast.video.search.checks import warn_if_stale
 from vtgfast.video.search.index import VideoIndex
 from vtgfast.video.search.windows import DEFAULT_MAX_LENGTH
 from vtgfast.video.search.zero_shot import ZeroShotSearch
-
-_WINDOWS = 10
 
 
 def predict(
@@ -66,7 +64,7 @@ def predict(
         with located(query.where):
             vector = model.sentence(query.text)
         search = ZeroShotSearch(VideoIndex(opened, {query.vid: video}), vector, DEFAULT_MAX_LENGTH)
-        moments = [hit.moment(query.vid, video.duration) for hit in itertools.islice(search.hits(), _WINDOWS)]
+        moments = [hit.moment(query.vid, video.duration) for hit in itertools.islice(search.hits(), WINDOWS)]
         curve, rate = search.curve(0)
         found = Prediction(
             query.qid,
