@@ -1,15 +1,13 @@
-"""Trains with and without shuffled videos, and prints the scores: `python -m benchmarks.bias.experiment`.
+"""Trains the rows of the tables in docs/methods.md, and prints them: `python -m benchmarks.bias.experiment`.
 
-Finished runs are skipped and a stopped one carries on, so the command can be repeated.
+Finished runs are not trained again and a stopped one carries on, so the command can be repeated.
 """
 
 import argparse
 import dataclasses
 import hashlib
-import json
 import logging
 import os
-import statistics
 import sys
 from pathlib import Path
 from typing import Any
@@ -18,14 +16,10 @@ import torch
 
 from benchmarks.bias.montage import splice
 from vtgfast.data import InputError
-from vtgfast.training import load_recipe, train
+from vtgfast.training import SeedsOutcome, train_seeds
 
 METRICS = ("R1@0.5", "R1@0.7", "mIoU")
-TITLES = {
-    "biased": "Trained with the shortcut",
-    "plain": "Trained without the shortcut",
-    "unspliced": "Small Charades",
-}
+TITLES = {"unspliced": "Small Charades", "plain": "Montage", "biased": "Trained with the shortcut"}
 PAPER = {"gate": "logit", "intra": 1, "inter": 1, "order": 1}
 
 
@@ -33,26 +27,36 @@ PAPER = {"gate": "logit", "intra": 1, "inter": 1, "order": 1}
 class Row:
     name: str
     recipe: str
-    shuffle: dict[str, Any] = dataclasses.field(default_factory=dict)
+    model: dict[str, Any] = dataclasses.field(default_factory=dict)
     data: str = "biased"
-    seeds: int = 1
+    seeds: int = 3
+
+
+def _shuffled(name: str, recipe: str, **keys: Any) -> Row:
+    return Row(name, recipe, {"shuffle": keys}, seeds=1)
+
+
+def _ablated(name: str, **keys: Any) -> Row:
+    return Row(name, "mq", {"codebook": keys}, "plain")
 
 
 ROWS = [
-    Row("span", "span", seeds=3),
-    Row("shuffle", "shuffle", seeds=3),
-    Row("insert", "shuffle", {"move": "insert"}),
-    Row("copy-only", "shuffle", {"grounding": 1}),
-    Row("insert-copy-only", "shuffle", {"move": "insert", "grounding": 1}),
-    Row("gate", "span", {"gate": "logit"}),
-    Row("gate-intra", "span", {"gate": "logit", "intra": 1, "intra_videos": "original"}),
-    Row("four-losses-no-gate", "span", PAPER | {"gate": "none"}),
-    Row("four-losses", "span", PAPER),
-    Row("mq", "mq"),
-    Row("mq-shuffle", "mq-shuffle"),
-    Row("plain-span", "span", data="plain"),
-    Row("unspliced-span", "span", data="unspliced", seeds=3),
-    Row("unspliced-shuffle", "shuffle", data="unspliced", seeds=3),
+    *(Row(f"unspliced-{recipe}", recipe, data="unspliced") for recipe in ("span", "shuffle", "mq")),
+    Row("unspliced-no-codebook", "mq", {"codebook": {"codes": 0}}, "unspliced"),
+    *(Row(f"plain-{recipe}", recipe, data="plain") for recipe in ("span", "mq")),
+    _ablated("no-codebook", codes=0),
+    *(_ablated(f"{position}-position", position=position) for position in ("clip", "image")),
+    *(_ablated(f"{output}-output", output=output) for output in ("hard", "modulated", "softmax")),
+    _ablated("no-projector", projector=False),
+    *(_ablated(f"{start}-start", start=start, refit=False) for start in ("features", "prior", "random")),
+    *(Row(recipe, recipe) for recipe in ("span", "shuffle", "mq", "mq-shuffle")),
+    _shuffled("insert", "shuffle", move="insert"),
+    _shuffled("copy-only", "shuffle", grounding=1),
+    _shuffled("insert-copy-only", "shuffle", move="insert", grounding=1),
+    _shuffled("gate", "span", gate="logit"),
+    _shuffled("gate-intra", "span", gate="logit", intra=1, intra_videos="original"),
+    _shuffled("four-losses-no-gate", "span", **PAPER | {"gate": "none"}),
+    _shuffled("four-losses", "span", **PAPER),
 ]
 
 
@@ -60,51 +64,34 @@ def sources(kind: str, data: Path, out: Path) -> dict[str, Any]:
     """Arguments of `train`. A montage is always validated without the shortcut."""
     labels, val, features = data / "train.jsonl", data / "val.jsonl", data / "clip"
     if kind != "unspliced":
-        labels = splice(labels, features, out / "montage", biased=kind == "biased")
-        val = splice(val, features, out / "montage", biased=False)
-        features = out / "montage" / "features"
+        montage = out / f"montage-{hashlib.sha256(labels.read_bytes() + val.read_bytes()).hexdigest()[:8]}"
+        labels = splice(labels, features, montage, biased=kind == "biased")
+        val = splice(val, features, montage, biased=False)
+        features = montage / "features"
     return {"train": labels, "val": val, "features": features, "fps": 1, "text": data / "glove.300d.txt"}
 
 
-def claim(out: Path, data: Path) -> None:
-    """Tie `out` to one data set, so that its finished runs cannot stand for another's."""
-    labels = b"".join((data / name).read_bytes() for name in ("train.jsonl", "val.jsonl"))
-    mark, digest = out / "labels.sha256", hashlib.sha256(labels).hexdigest()
-    if mark.exists() and mark.read_text(encoding="utf-8") != digest:
-        raise InputError(f"{out} holds runs on other data than {data}; give another --out")
-    out.mkdir(parents=True, exist_ok=True)
-    mark.write_text(digest, encoding="utf-8")
-
-
-def run(row: Row, seed: int, data: Path, out: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    """The run's summary, after whatever training it still needs."""
-    recipe = load_recipe(row.recipe, settings | {"seed": seed, "model.shuffle": row.shuffle})
-    folder = out / f"{row.name}-{seed}"
-    begun = (folder / "run.json").exists()
-    if begun and load_recipe(folder / "recipe.toml") != recipe:
-        raise InputError(f"{folder} was trained with another recipe; delete it, or give another --out")
-    if not (folder / "summary.json").exists():
-        train(recipe, out=folder, resume=begun, **sources(row.data, data, out))
-    return json.loads((folder / "summary.json").read_text(encoding="utf-8"))
-
-
-def table(title: str, results: dict[str, list[dict[str, Any]]]) -> str:
+def table(title: str, results: dict[str, SeedsOutcome]) -> str:
     """Each row's mean and standard deviation over its seeds, in Markdown."""
     columns = [("last", metric) for metric in METRICS] + [("best", "R1@0.5"), ("best", "mIoU")]
-    lines = [[title, "Seeds", *(f"{metric}, {epoch}" for epoch, metric in columns)]]
-    for name, runs in results.items():
-        cells = (_spread([one[epoch][metric] for one in runs]) for epoch, metric in columns)
-        lines.append([f"`{name}`", str(len(runs)), *cells])
-    for name, scores in next(iter(results.values()))[0]["baselines"].items():
+    lines = [[title, "Seeds", *(f"{metric}, {epoch}" for epoch, metric in columns), "Codes", "Error"]]
+    for name, outcome in results.items():
+        form = "{:.1f} ± {:.1f}" if len(outcome.runs) > 1 else "{:.1f}"
+        cells = (form.format(outcome.mean[row][m], outcome.deviation[row][m]) for row, m in columns)
+        ranges = (_range(outcome, "codes_in_use", 0), _range(outcome, "codebook_error", 2))
+        lines.append([f"`{name}`", str(len(outcome.runs)), *cells, *ranges])
+    for name, scores in outcome.runs[0].baselines.items():
         lines.append(
-            [f"Blind: {name.replace('_', ' ')}", "", *(f"{scores[metric]:.1f}" for _, metric in columns)]
+            [f"Blind: {name.replace('_', ' ')}", "", *(f"{scores[m]:.1f}" for _, m in columns), "", ""]
         )
     header, *body = (f"| {' | '.join(line)} |" for line in lines)
     return "\n".join([header, "|---" * len(lines[0]) + "|", *body])
 
 
-def _spread(values: list[float]) -> str:
-    return f"{statistics.mean(values):.1f}" + (f" ± {statistics.stdev(values):.1f}" if values[1:] else "")
+def _range(outcome: SeedsOutcome, key: str, digits: int) -> str:
+    """Of a statistic in the last epoch, over the seeds."""
+    values = sorted(run.history[-1][key] for run in outcome.runs.values() if key in run.history[-1])
+    return " to ".join(dict.fromkeys(f"{value:.{digits}f}" for value in values[:1] + values[-1:]))
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -124,15 +111,18 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--seeds", type=int, help="for every row, in place of its own one or three")
     parser.add_argument("--epochs", type=int, help="in place of the recipes', for a quick trial")
     args = parser.parse_args(arguments)
-    if args.seeds is not None and args.seeds < 1:
-        parser.error("--seeds must be at least 1")
-    settings = {} if args.epochs is None else {"epochs": args.epochs}
-    results: dict[str, dict[str, list[dict[str, Any]]]] = {}
+    epochs = {} if args.epochs is None else {"epochs": args.epochs}
+    results: dict[str, dict[str, SeedsOutcome]] = {}
     try:
-        claim(args.out, args.data)
         for row in (row for row in ROWS if row.name in args.rows):
-            runs = [run(row, seed, args.data, args.out, settings) for seed in range(args.seeds or row.seeds)]
-            results.setdefault(row.data, {})[row.name] = runs
+            results.setdefault(row.data, {})[row.name] = train_seeds(
+                row.recipe,
+                seeds=row.seeds if args.seeds is None else args.seeds,
+                out=args.out / row.name,
+                settings={"model": row.model, **epochs},
+                resume=True,
+                **sources(row.data, args.data, args.out),
+            )
     except (InputError, OSError) as error:
         parser.error(str(error))
     print("\n\n".join(table(TITLES[kind], rows) for kind, rows in results.items()))

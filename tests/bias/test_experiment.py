@@ -5,6 +5,7 @@ import pytest
 
 from benchmarks.bias import experiment
 from benchmarks.bias.montage import slot_of, splice
+from vtgfast.runs.recipe import load_recipe, recipe_keys
 
 WORDS = ["door", "cup", "book", "light", "shoes"]
 
@@ -40,26 +41,39 @@ def test_a_moment_lies_among_three_of_other_videos(data, tmp_path, biased):
     assert all(follows_word) if biased else np.mean(follows_word) < 0.6
 
 
-def test_finished_runs_are_skipped_and_stale_ones_refused(data, tmp_path, capsys, monkeypatch):
+def test_the_table_has_the_runs_scores_and_other_data_is_refused(data, tmp_path, capsys):
     out = tmp_path / "out"
-    arguments = ["--data", str(data), "--out", str(out), "--rows", "four-losses", "--seeds", "2", "--epochs"]
-    assert experiment.main([*arguments, "1"]) == 0
+    arguments = [
+        "--data",
+        str(data),
+        "--out",
+        str(out),
+        "--rows",
+        "prior-start",
+        "--seeds",
+        "2",
+        "--epochs",
+        "1",
+    ]
+    assert experiment.main(arguments) == 0
     table = capsys.readouterr().out
-    scores = [json.loads(path.read_text())["last"]["mIoU"] for path in out.glob("*/summary.json")]
+    scores = [json.loads(path.read_text())["last"]["mIoU"] for path in out.glob("*/*/summary.json")]
     assert f"{np.mean(scores):.1f} ± {np.std(scores, ddof=1):.1f}" in table
+    codes = [json.loads(path.read_text())["codes_in_use"] for path in out.glob("*/*/metrics.jsonl")]
+    assert f"| {min(codes)} " in table
 
-    (out / "four-losses-1" / "summary.json").unlink()
-    trained, train = [], experiment.train
-    monkeypatch.setattr(experiment, "train", lambda *a, **k: (trained.append(k["out"].name), train(*a, **k)))
-    experiment.main([*arguments, "1"])
-    assert (trained, capsys.readouterr().out) == (["four-losses-1"], table)
-
-    with pytest.raises(SystemExit):
-        experiment.main([*arguments, "2"])
-    assert "another recipe" in capsys.readouterr().err
+    experiment.main(arguments)
+    assert capsys.readouterr().out == table
 
     labels = (data / "val.jsonl").read_text().splitlines()
     (data / "val.jsonl").write_text("\n".join(labels[1:]))
     with pytest.raises(SystemExit):
-        experiment.main([*arguments, "1"])
-    assert "other data" in capsys.readouterr().err
+        experiment.main(arguments)
+    assert "the queries differ" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("row", experiment.ROWS, ids=lambda row: row.name)
+def test_a_row_changes_its_own_keys_alone(row):
+    given, base = (recipe_keys(load_recipe(row.recipe, {"model": model})) for model in (row.model, {}))
+    own = {f"model.{table}.{key}": value for table, keys in row.model.items() for key, value in keys.items()}
+    assert given == base | own

@@ -28,6 +28,13 @@ class Model(torch.nn.Module, abc.ABC):
         `batches` may be gone through more than once.
         """
 
+    def recalibrate(self, batches: Iterable[Batch]) -> list[Tensor]:
+        """Set, in place, whatever follows the data as the model learns. Called before each later epoch.
+
+        Gives the tensors that it changed, for which all ranks then take the first rank's values.
+        """
+        return []
+
     def tallies(self) -> list[Tensor]:
         """The counts behind `statistics`, which are first summed in place over all ranks."""
         return []

@@ -9,6 +9,7 @@ from vtgfast.nn.layers import is_plain_linear
 from vtgfast.ops import checks
 from vtgfast.ops.codebook_assign import codebook_assign
 from vtgfast.ops.soft_assign import soft_assign
+from vtgfast.reference.codebook_assign import project_codes
 from vtgfast.reference.results import Assignment
 
 
@@ -56,14 +57,17 @@ class Codebook(torch.nn.Module):
         return soft_assign(z, *self._weights(), temperature=temperature, mask=mask)
 
     @torch.no_grad()
-    def fit(self, points: Tensor, iterations: int = 10) -> None:
+    def fit(self, points: Tensor, iterations: int = 10, *, warm_start: bool = False) -> None:
         """Move the codes, as the projector gives them, to the k-means centres of `points` [M, width].
 
         A plain projector becomes the identity. The start is drawn with PyTorch's generator, and codes beyond
-        the number of distinct points stay put.
+        the number of distinct points stay put. With `warm_start`, the codes that a point chooses start where
+        they are, and only the others are drawn.
         """
         points = checks.floats("points", points, ("M", self.codebook.shape[1])).to(self.codebook)
-        centres = k_means(points, len(self.codebook), checks.count("iterations", iterations))
+        with torch.autocast(points.device.type, enabled=False):
+            start = project_codes(*self._weights()) if warm_start and len(points) else None
+        centres = k_means(points, len(self.codebook), checks.count("iterations", iterations), start)
         if (projector := self.projector) is not None and len(centres):
             if is_plain_linear(projector, True) and not is_parametrized(projector):
                 # Inverting random weights would give huge codes, which the first training step then scatters.
@@ -82,11 +86,15 @@ class Codebook(torch.nn.Module):
         return projector(self.codebook), None, None
 
 
-def k_means(points: Tensor, count: int, iterations: int = 10) -> Tensor:
-    """Up to `count` centres of `points` [M, width], in float32."""
+def k_means(points: Tensor, count: int, iterations: int = 10, start: Tensor | None = None) -> Tensor:
+    """Up to `count` centres of `points` [M, width], in float32. Unused ones of `start` are drawn anew."""
     distinct = (points := points.float()).unique(dim=0)
     centres = distinct[torch.randperm(len(distinct))[:count]]
     with torch.autocast(points.device.type, enabled=False):
+        if start is not None:
+            drawn, centres = centres, start.float().clone()
+            unused = (codebook_assign(points[None], centres).counts == 0).nonzero()[: len(drawn), 0]
+            centres[unused] = drawn[: len(unused)]
         for _ in range(iterations if len(centres) else 0):
             found = codebook_assign(points[None], centres)
             sums = torch.zeros_like(centres).index_add_(0, found.indices[0], points)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from vtgfast.data.dataset import Dataset
 from vtgfast.data.text.interface import kind_of
 from vtgfast.models import Model
 from vtgfast.runs.folder import Run
@@ -48,6 +49,15 @@ def initialize(
             model.calibrate(batches)
             _take_weights(model, init)  # its own standardisation stays
     return on_cpu(model.state_dict())
+
+
+@torch.no_grad()
+def recalibrate(trainer: Trainer, dataset: Dataset, epoch: int) -> None:
+    """Let the model follow its data before `epoch`, alike on all ranks."""
+    recipe, device = trainer.recipe, trainer.device
+    batches = CalibrationBatches(dataset, recipe.batch_size, seed_epoch(recipe.seed, epoch, device), device)
+    for changed in trainer.model.recalibrate(batches):
+        changed.copy_(trainer.ranks.on_main(changed.detach().cpu))
 
 
 def new_trainer(recipe: Recipe, data: Splits, device: torch.device) -> Trainer:

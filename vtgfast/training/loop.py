@@ -36,7 +36,7 @@ from vtgfast.training.batches import epoch_steps, load_steps, resident_room, ste
 from vtgfast.training.checkpoint import Checkpoint, Epoch
 from vtgfast.training.datasets import Splits, given_sources, load_data, synthetic_sources
 from vtgfast.training.fingerprint import fingerprint, require_same_on_all
-from vtgfast.training.initialization import build_model, initialize
+from vtgfast.training.initialization import build_model, initialize, recalibrate
 from vtgfast.training.job import plan_job
 from vtgfast.training.outcome import Outcome, final_outcome, mean_outcome
 from vtgfast.training.ranks import Ranks
@@ -200,6 +200,8 @@ def _fit(setup: _Setup, ranks: Ranks, device: torch.device) -> Outcome:
 def run_epoch(epoch: int, trainer: Trainer, train: Loader, val: Loader) -> tuple[Epoch, Losses]:
     """The epoch's line of the log, and every step's losses."""
     recipe, rate, began = trainer.recipe, trainer.learning_rate, time.perf_counter()
+    if epoch > 1:
+        recalibrate(trainer, train.dataset, epoch)
     by_step = train_steps(epoch, trainer, train)
     seconds = time.perf_counter() - began
     statistics = _statistics(trainer)

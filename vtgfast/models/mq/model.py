@@ -1,7 +1,7 @@
 """The moment-quantization model: an adapter, a codebook, a pyramid and its heads."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -18,11 +18,12 @@ from vtgfast.models.mq.options import MQConfig
 from vtgfast.models.mq.points import Points, assign_targets, inside, make_points, widen
 from vtgfast.models.mq.quantizer import Quantizer
 from vtgfast.models.shuffling import Shuffling
-from vtgfast.nn import Codebook, ConvPyramid
+from vtgfast.nn import ConvPyramid
 from vtgfast.nn.codebook import k_means
 from vtgfast.reference.results import Assignment
 
-PRIOR_FRAMES = 32768  # the most that k-means sees
+START_FRAMES = 32768  # the most that k-means sees
+REFIT_FRAMES = 32  # for each code
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +82,23 @@ class MQModel(Backbone[MQEncoding]):
 
     def calibrate(self, batches: Iterable[Batch]) -> None:
         super().calibrate(batches)
-        if self.quantizer is not None and self.options.codebook.start != "random":
-            self._start_codes(self.quantizer.codebook, batches)
+        if self.quantizer is None or (start := self.options.codebook.start) == "random":
+            return
+        codebook = self.quantizer.codebook
+        if start == "features":
+            codebook.fit(self._sample(self._codebook_inputs, batches, START_FRAMES))
+        else:  # the paper's projector starts at random, so these centres are not yet the codes
+            points = self._sample(self._mapped_class_tokens, batches, START_FRAMES)
+            centres = k_means(F.layer_norm(points, (self.options.width,)), len(codebook.codebook))
+            codebook.codebook.detach()[: len(centres)] = centres
+
+    def recalibrate(self, batches: Iterable[Batch]) -> list[Tensor]:
+        if self.quantizer is None or not self.options.codebook.refit:
+            return []
+        points = self._sample(self._codebook_inputs, batches, REFIT_FRAMES * self.options.codebook.codes)
+        # Each code keeps its cluster, or a moving average of the weights would mix unrelated codes.
+        self.quantizer.codebook.fit(points, warm_start=True)
+        return list(self.quantizer.codebook.parameters())
 
     def tallies(self) -> list[Tensor]:
         return [] if self.quantizer is None else [self.quantizer.counts, self.quantizer.squares]
@@ -226,20 +242,16 @@ class MQModel(Backbone[MQEncoding]):
         return terms, salient.float(), salient
 
     @torch.no_grad()
-    def _start_codes(self, codebook: Codebook, batches: Iterable[Batch]) -> None:
-        was_training, prior, sample = self.training, self.options.codebook.start == "prior", []
+    def _sample(self, read: Callable[[Batch], Tensor], batches: Iterable[Batch], count: int) -> Tensor:
+        """The first `count` vectors that `read` gives, without dropout."""
+        was_training, sample = self.training, []
         self.eval()
         for batch in batches:
-            sample.append(self._mapped_class_tokens(batch) if prior else self._codebook_inputs(batch))
-            if sum(map(len, sample)) >= PRIOR_FRAMES:
+            sample.append(read(batch))
+            if sum(map(len, sample)) >= count:
                 break
         self.train(was_training)
-        points = torch.cat(sample)[:PRIOR_FRAMES]
-        if prior:  # the paper's projector starts at random, so these centres are not yet the codes
-            centres = k_means(F.layer_norm(points, (self.options.width,)), len(codebook.codebook))
-            codebook.codebook[: len(centres)] = centres
-        else:
-            codebook.fit(points)
+        return torch.cat(sample)[:count]
 
     def _mapped_class_tokens(self, batch: Batch) -> Tensor:
         mapped = self.adapter.map_video(self._video(batch)[0][:, :, -1, :1], batch.frame_mask)

@@ -21,6 +21,7 @@ class CodebookOptions:
     dynamic: bool = True
     projector: bool = True
     start: Literal["prior", "features", "random"] = "prior"
+    refit: bool = False
 
 
 @dataclasses.dataclass(frozen=True)

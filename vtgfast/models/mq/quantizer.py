@@ -60,10 +60,9 @@ class Quantizer(torch.nn.Module):
         most = min(len(self.counts), int(self.counts.sum()))
         if most > 1 and used <= max(1, COLLAPSED * most) and not self._warned:
             self._warned = True
+            remedy = "" if self.options.refit else "; model.codebook.refit=true restarts the others"
             log.warning(
-                "the codebook has collapsed: %d of %d codes are in use; see model.codebook.start and "
-                "model.codebook.projector",
-                *(used, len(self.counts)),
+                "the codebook has collapsed: %d of %d codes are in use%s", used, len(self.counts), remedy
             )
         self.reset_parameters()
         return {"codes_in_use": used, "codebook_error": round(error / variance, 4) if variance > 0 else 0.0}

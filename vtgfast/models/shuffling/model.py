@@ -30,6 +30,9 @@ class Shuffling(Model):
     def calibrate(self, batches: Iterable[Batch]) -> None:
         self.backbone.calibrate(batches)
 
+    def recalibrate(self, batches: Iterable[Batch]) -> list[Tensor]:
+        return self.backbone.recalibrate(batches)
+
     def tallies(self) -> list[Tensor]:
         return self.backbone.tallies()
 
