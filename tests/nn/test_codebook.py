@@ -64,6 +64,20 @@ def test_codes_beyond_the_distinct_points_stay_put(distinct):
     assert torch.equal(module.codebook[distinct:], before[distinct:])
 
 
+@pytest.mark.parametrize("projector", [False, True])
+def test_a_warm_start_keeps_each_used_code_on_its_cluster_and_restarts_the_others(projector):
+    torch.manual_seed(0)
+    points, module = 20 * torch.eye(4).repeat(30, 1) + torch.randn(120, 4), Codebook(8, 4, projector=False)
+    module.codebook.data = torch.cat([20 * torch.eye(4), torch.full((4, 4), 500.0)])
+    if projector:
+        module.projector = torch.nn.Linear(4, 4)
+        module.codebook.data = (module.codebook - module.projector.bias) @ module.projector.weight.T.inverse()
+    assert not module(points[None]).counts[4:].any()
+    module.fit(points, warm_start=True)
+    assert module(points[None]).counts.all()
+    assert module.codebook[:4].argmax(1).tolist() == [0, 1, 2, 3]
+
+
 def test_wrong_sizes_are_named():
     with pytest.raises(ValueError, match="codes must be at least 1"):
         Codebook(0, 4)

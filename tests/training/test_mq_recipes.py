@@ -14,6 +14,7 @@ from vtgfast.cli import main
 from vtgfast.data import InputError, read_queries, write_queries
 from vtgfast.data.synthetic import SyntheticOptions, write_synthetic
 from vtgfast.metrics import evaluate
+from vtgfast.runs.tensor_files import load_tensors
 from vtgfast.training import load_recipe, loop, predict, train
 from vtgfast.training.datasets import load_data, synthetic_sources
 from vtgfast.training.initialization import new_trainer
@@ -238,3 +239,23 @@ def test_mq_beats_the_blind_baselines_on_charades(data_dir, tmp_path):
     for blind in outcome.baselines.values():
         assert outcome.best["R1@0.5"] > blind["R1@0.5"]
         assert outcome.best["mIoU"] > blind["mIoU"]
+
+
+@pytest.mark.parametrize("recipe", ["mq", "mq-shuffle"])
+def test_refitting_keeps_in_use_the_codes_that_would_die(recipe, tmp_path):
+    data, last = small_data(tmp_path / "data"), {}
+    for refit in (False, True):
+        codebook = {"codes": 64, "start": "random", "projector": False, "refit": refit}
+        settings = MQ | {"epochs": 2, **{f"model.codebook.{key}": value for key, value in codebook.items()}}
+        last[refit] = train(recipe, out=tmp_path / str(refit), settings=settings, **data).history[-1]
+    assert last[False]["codes_in_use"] < last[True]["codes_in_use"]
+    assert last[True]["codebook_error"] < 1 < last[False]["codebook_error"]
+
+
+def test_a_refitted_run_resumes_bit_for_bit(tmp_path):
+    data = small_data(tmp_path / "data")
+    for name, stops in {"whole": [3], "stopped": [1, 3]}.items():
+        for epochs in stops:
+            train("mq", out=tmp_path / name, settings=MQ | {"epochs": epochs}, resume=True, **data)
+    weights = (load_tensors(tmp_path / name / "last.safetensors")[0] for name in ("whole", "stopped"))
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
