@@ -136,7 +136,7 @@ def test_only_the_soft_output_leaves_the_predictions_alone():
 
 
 def test_the_prior_start_clusters_a_bounded_sample_of_mapped_class_tokens(monkeypatch):
-    monkeypatch.setattr(model, "PRIOR_FRAMES", 8)
+    monkeypatch.setattr(model, "START_FRAMES", 8)
     built, batch = build().train(), labelled()
     built.calibrate(itertools.repeat(batch))
     assert built.training
