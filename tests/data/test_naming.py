@@ -1,9 +1,11 @@
+from unittest import mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from vtgfast.data import InputError
-from vtgfast.data.labels.naming import Names
+from vtgfast.data.labels.naming import Names, _Path
 
 
 @pytest.mark.parametrize(
@@ -17,6 +19,8 @@ from vtgfast.data.labels.naming import Names
         ("a.mp4", ["a", "a.mp4", "a.mov"], "a.mp4"),
         ("a.mp4", ["a", "old/a"], "a"),
         ("./films/day1/a.mp4", ["a", "day1/a", "day2/a"], "day1/a"),
+        ("x/day1/a", ["a", "day1/a", "y/day1/a", "z/X/day1/a", "x/day10/a"], "z/X/day1/a"),
+        ("day3/a", ["a", "day1/a", "day4/a"], "a"),
         ("a.mp4", ["a.mov"], None),
         ("day1/a", ["day2/a"], None),
         ("x_60.0_210.0", ["x_60.0_210"], None),
@@ -43,3 +47,12 @@ def test_a_spelling_never_finds_another_video(stems, spelling, in_labels):
     stored = {vid: stem if in_labels else spelling.format(stem) for vid, stem in pairs.items()}
     names = Names(stored.values())
     assert {vid: names.resolve(vid) for vid in stored} == stored
+
+
+@pytest.mark.parametrize("pattern", ["day{}/video.mp4", "day{}/camera/video.mp4"])
+def test_an_id_is_not_compared_with_every_video_of_its_file_name(pattern):
+    vids = [pattern.format(day) for day in range(200)]
+    names = Names(vids)
+    with mock.patch.object(_Path, "agrees", autospec=True, side_effect=_Path.agrees) as agrees:
+        assert [names.resolve(vid) for vid in vids] == vids
+    assert agrees.call_count == len(vids)

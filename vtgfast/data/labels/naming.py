@@ -5,7 +5,7 @@ import functools
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from vtgfast.utils.errors import FeatureError
@@ -21,7 +21,7 @@ _DECORATION = re.compile(r"^(v_)+|-cam-002$")  # ActivityNet's and TACoS's
 
 
 class _Path(NamedTuple):
-    folders: tuple[str, ...]
+    folders: tuple[str, ...]  # the innermost first
     stem: str
     suffix: str
 
@@ -30,11 +30,11 @@ class _Path(NamedTuple):
         parts = re.split(r"[/\\]", unicodedata.normalize("NFC", name))
         *folders, leaf = [part for part in parts if part not in ("", ".", "..")] or [""]
         stem = _VIDEO_SUFFIX.sub("", leaf)
-        return cls(tuple(folder.casefold() for folder in folders), stem, leaf[len(stem) :].lower())
+        return cls(tuple(folder.casefold() for folder in folders[::-1]), stem, leaf[len(stem) :].lower())
 
     def agrees(self, other: "_Path") -> bool:
         """Whatever both say of the folders and the suffix is the same."""
-        folders = all(a == b for a, b in zip(self.folders[::-1], other.folders[::-1], strict=False))
+        folders = all(a == b for a, b in zip(self.folders, other.folders, strict=False))
         return folders and len({self.suffix, other.suffix} - {""}) < 2
 
 
@@ -92,7 +92,7 @@ class Names:
     def resolve(self, vid: str) -> str | None:
         """The name that `vid` means, as a relative path, a file name or a stem. Several are an error."""
         wanted = _Path.of(vid)
-        candidates = self._by_stem.get(_SPELLINGS[-1](wanted.stem), [])
+        candidates = sorted(self._in_folders_of(wanted))
         for spell in _SPELLINGS:
             ranked = {
                 name: _rank(wanted, path)
@@ -112,13 +112,28 @@ class Names:
         index = bisect.bisect_left(self._names, prefix)
         return next((name for name in self._names[index : index + 1] if name.startswith(prefix)), None)
 
+    def _in_folders_of(self, wanted: _Path) -> Iterator[tuple[str, _Path]]:
+        """Those with its stem whose folders agree. By bisection, as a camera gives all its files one name."""
+        entries = self._by_stem.get(_SPELLINGS[-1](wanted.stem), [])
+        low, high = 0, len(entries)
+        for depth, folder in enumerate(wanted.folders):
+            key = functools.partial(_folder_at, depth)
+            yield from entries[low : bisect.bisect_right(entries, "", low, high, key=key)]
+            low = bisect.bisect_left(entries, folder, low, high, key=key)
+            high = bisect.bisect_right(entries, folder, low, high, key=key)
+        yield from entries[low:high]
+
     @functools.cached_property
     def _by_stem(self) -> dict[str, list[tuple[str, _Path]]]:
+        """Each list is in the order of its folders."""
         table = defaultdict(list)
-        for name in self._names:
-            path = _Path.of(name)
+        for name, path in sorted(((n, _Path.of(n)) for n in self._names), key=lambda entry: entry[1].folders):
             table[_SPELLINGS[-1](path.stem)].append((name, path))
         return table
+
+
+def _folder_at(depth: int, entry: tuple[str, _Path]) -> str:
+    return "".join(entry[1].folders[depth : depth + 1])
 
 
 def _rank(wanted: _Path, path: _Path) -> tuple[int, bool, bool]:
