@@ -47,7 +47,7 @@ def test_what_a_server_would_refuse_is_not_written(tmp_path, format, prediction,
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"version": "1.0", "results": []}, "needs 'challenge'"),
+        ({"challenge": "ego4d_moments", "results": []}, "has 'challenge' 'ego4d_nlq_challenge', not"),
         ({"qid": 1, "pred_relevant_windows": [[1, 2], [3, 4, 0.9]]}, "must all be"),
         ({"qid": 1, "pred_relevant_windows": [[1, True]]}, "finite number"),
     ],
@@ -56,3 +56,10 @@ def test_broken_predictions(tmp_path, record, message):
     (tmp_path / "p").write_text(json.dumps(record))
     with pytest.raises(InputError, match=message):
         read_predictions(tmp_path / "p")
+
+
+@pytest.mark.parametrize("header", [{"version": "1.0"}, {}])
+def test_ego4ds_results_need_no_header(tmp_path, header):
+    result = {"clip_uid": "c", "annotation_uid": "a", "query_idx": 2, "predicted_times": [[3, 9]]}
+    (tmp_path / "p").write_text(json.dumps(header | {"results": [result]}))
+    assert read_predictions(tmp_path / "p") == [Prediction("a_2", "c", None, ((3, 9),))]
