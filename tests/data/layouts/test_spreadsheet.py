@@ -1,6 +1,6 @@
 import pytest
 
-from vtgfast.data import InputError, Query, read_queries
+from vtgfast.data import InputError, Query, check, read_queries
 
 SHEET = """video,start,end,query
 kitchen.mp4,4,8.5,A cook slices a crêpe
@@ -94,6 +94,8 @@ def test_minutes_that_a_spreadsheet_made_hours_get_a_warning(read, caplog):
         (f"{HEADER}\nv,0,5,1,5,q", "needs double quotes"),
         (f'{HEADER}\nv,0,1,"open\nv,2,3,r', "line 2: .*quotes do not pair up"),
         (f'{HEADER}\nv,0,1,"open\nv,2,3,closed"', "line 2: a quote is not closed"),
+        (f'{HEADER}\nv,0 s,1 s,"open, too\nv,2 s,3 s,27"', "line 2: a quote is not closed"),
+        ("video,start (min),start (s),end,query\nv,1,2,70,q", "could each be the start"),
         ("video,start_frame,end_frame,query\nv,0,30,q", "in 'frame'; give it in seconds"),
         ("video,start,end,caption,text\nv,0,1,a,b", "'caption', 'text' could each be the query"),
         ("title\nvideo,start,stop at,query\nv,0,1,q", "line 2: no column named end"),
@@ -112,6 +114,19 @@ def test_a_duration_column_may_be_the_videos_or_the_moments(read):
     assert read(f"{HEADER},duration\nv,2,5,a,3")[0].duration is None
     assert read("video,start,duration,query\nv,2,3,a", labelled=False)[0].duration is None
     assert read(f"{HEADER},video duration\nv,0,5,a,5")[0].duration == 5
+
+
+@pytest.mark.parametrize(("unit", "scale"), [("s", 1), ("ms", 1000)])
+@pytest.mark.parametrize("per_second", [1, 1000, 1 / 60, 25, 29.97])
+def test_a_moments_length_in_any_unit_is_not_the_videos(read, unit, scale, per_second):
+    def durations(length):
+        windows = enumerate([(4, 8.5), (2, 3), (10, 22)])
+        rows = [f"v{i},{a * scale},{b * scale},q,{length(i, b - a):.2f}" for i, (a, b) in windows]
+        sheet = "\n".join([f"video,start ({unit}),end ({unit}),query,duration", *rows])
+        return [query.duration for query in read(sheet)]
+
+    assert durations(lambda _, span: span * per_second) == [None] * 3
+    assert durations(lambda video, _: 30 + video) == [30, 31, 32]
 
 
 def test_row_numbers_are_not_query_ids(read):
@@ -139,8 +154,81 @@ def test_unlabelled_queries_get_the_same_ids(read):
     assert read("query,video\na dog,v", labelled=False) == [Query("val_0", "v", "a dog")]
 
 
-def test_quotation_marks_in_a_tsv_are_text(read):
-    assert read('video\tstart\tend\tquery\nv\t0\t1\t"Hi", he says')[0].text == '"Hi", he says'
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Hi", he says'],
+        ['"Stop, he says', "a dog runs", 'the TV is 27"'],
+        ['"Stop', 'a 12" pan', 'the TV is 27"'],
+    ],
+)
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("video start end query", "v|4|8|{}"),
+        ("video start end query notes", "v|4 s|1m 8s|{}"),
+        ("query start video end", "{}|0:04|v|0:08"),
+        ("video query", "v|{}"),
+    ],
+)
+def test_quotation_marks_in_a_tsv_are_text(read, header, row, texts):
+    lines = [header.replace(" ", "\t"), *(row.replace("|", "\t").format(text) for text in texts)]
+    assert [query.text for query in read("\n".join(lines), labelled=False)] == texts
+
+
+def test_quotation_marks_in_two_cells_of_a_tsvs_row_are_text(read):
+    [query] = read('video\tquery\tnotes\nv\t"Stop\tthe TV is 27"', labelled=False)
+    assert query.text == '"Stop'
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+def test_a_quoted_cell_may_hold_lines_and_separators(read, separator):
+    text = "a dog runs,\nsits, barks, rolls, and sleeps".replace(",", separator)
+    sheet = f"{HEADER}\nv,0,1,{{}}\nv,2,3,b".replace(",", separator).format(f'"{text}"')
+    assert [query.text for query in read(sheet)] == [text, "b"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "qid"),
+    [("7", 7), ("7.0", 7), ("7,00", 7), ("-7.0", -7), ("07", "07"), ("7.10", "7.10"), ("7.000", "7.000")],
+)
+def test_a_whole_number_is_one_qid_however_it_is_written(read, cell, qid):
+    assert read(f"qid;video;start;end;query\n{cell};v;0;1;a")[0].qid == qid
+
+
+ELAN = {"hh:mm:ss.ms": ("00:00:04.250", "00:01:08.500", "00:01:04.250"), "ss.msec": (4.25, 68.5, "64.250")}
+ELAN |= {"msec": (4250, 68500, 64250), "PAL": ("00:00:04:06", "00:01:08:12", "00:01:04:06")}
+
+
+@pytest.mark.parametrize("units", [["hh:mm:ss.ms"], ["ss.msec"], ["msec"], ["hh:mm:ss.ms", "msec"], [*ELAN]])
+def test_elans_export_in_any_of_its_units(read, units):
+    names = ("Begin Time", "End Time", "Duration")
+    row = {f"{name} - {unit}": ELAN[unit][index] for index, name in enumerate(names) for unit in units}
+    row |= {"description": "a", "File": "v.mp4"}
+    sheet = "\t".join(row) + "\n" + "\t".join(map(str, row.values()))
+    assert read(sheet) == [Query("val_0", "v.mp4", "a", None, ((4.25, 68.5),))]
+
+
+@pytest.mark.parametrize(
+    ("headings", "cells"),
+    [
+        ("Begin Time - PAL,End Time - PAL", "00:00:04:06,00:00:08:12"),
+        ("onset,offset", "4 s,8 s"),
+        ("timestamps", "[4 8]"),
+        ("von,bis", "0:04,0:08"),
+        ("alku,loppu", "4,8.5"),
+    ],
+)
+def test_times_under_unknown_headings_are_named(read, tmp_path, headings, cells):
+    assert read(f"video,{headings},query,notes\nv,{cells},a,take 2", labelled=False)[0].text == "a"
+    names = ", ".join(map(repr, headings.split(",")))
+    with pytest.raises(InputError, match=f"line 1: no column named start or end, but {names} may hold times"):
+        check(tmp_path / "val.csv")
+
+
+def test_other_columns_of_an_unlabelled_sheet_are_not_taken_for_times(tmp_path):
+    (tmp_path / "val.csv").write_text("id,video,query,time of day,sender\n1,v,a,night,agent 7\n")
+    assert check(tmp_path / "val.csv").files[0].queries == 1
 
 
 def sheet_of(tmp_path, text):

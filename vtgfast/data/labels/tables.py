@@ -20,7 +20,7 @@ _SEPARATORS = ",;\t|"
 _LONGEST_HEADER = 20_000
 _UNIT = re.compile(
     r"(.+?)(?:\s*[(\[]\s*(?:in\s+)?(.+?)\s*[)\]]"
-    r"|[\s_-]+(?:in[\s_])?(s|secs?|seconds?|ms|milliseconds?|mins?|minutes?|frames?))[\s:*]*"
+    r"|[\s_-]+(?:in[\s_])?(m?s|m?secs?|(?:milli)?seconds?|mins?|minutes?|frames?|(?:[hm]+:)*ss(?:\.\w+)?))[\s:*]*"
 )
 _CAMEL_UNIT = re.compile(r"(?<=[a-z]{2})(?=(?:Ms|MS|Sec|Milli|Min|Frame)[a-z]*\s*$)")
 _DITTO = ('"', "''", "\u201d", "\u3003", '-"-')
@@ -77,8 +77,9 @@ def _candidates(cells: Sequence[str], names: Headings) -> dict[str, list[int]]:
     for name, others in names.items():
         own = name.replace("_", "")
         # Frames are of no use, but a column of them is still found, so that the error can name it.
+        # ELAN gives each time in several units. Other such pairs may be one time's minutes and seconds.
         ranks = {
-            index: (unit.startswith("frame"), heading != own)
+            index: (unit.startswith("frame"), heading != own, unit != "ss.msec", unit != "hh:mm:ss.ms")
             for index, (heading, unit) in enumerate(headings)
             if heading == own or heading in others
         }
@@ -129,7 +130,7 @@ def _lines(body: str, path: PathLike, header: Header, quoting: int) -> Iterator[
     separator = re.escape(header.separator)
     # The strict reader refuses spaces after a closing quote, which change nothing.
     body = re.sub(rf'(?<=[^"{separator}\s]") +(?={separator}|$)', "", body, flags=re.MULTILINE)
-    swallowed_row = re.compile(rf"{separator} *\d[\d.,:]* *{separator} *\d")
+    lines = body.split("\n")
     reader = csv.reader(
         io.StringIO(body),
         delimiter=header.separator,
@@ -138,7 +139,8 @@ def _lines(body: str, path: PathLike, header: Header, quoting: int) -> Iterator[
         strict=True,
     )
     while True:
-        where = f"{path}, line {header.line + reader.line_num + 1}"
+        first = reader.line_num
+        where = f"{path}, line {header.line + first + 1}"
         try:
             cells = next(reader)
         except StopIteration:
@@ -148,9 +150,23 @@ def _lines(body: str, path: PathLike, header: Header, quoting: int) -> Iterator[
                 f"{where}: a cell's quotes do not pair up, or it is too long ({error}); write a \" in a "
                 'quoted cell as ""'
             ) from None
-        if any("\n" in cell and swallowed_row.search(cell, cell.index("\n")) for cell in cells):
-            raise InputError(f"{where}: a quote is not closed, so one cell takes in the rows below it")
+        if _has_stray_quotes(cells, lines[first : reader.line_num], header):
+            raise InputError(f"{where}: a quote is not closed, so one cell takes in the cells after it")
         yield where, [cell.strip() for cell in cells]
+
+
+def _has_stray_quotes(cells: Sequence[str], lines: Sequence[str], header: Header) -> bool:
+    """Whether `lines`, which quotes made into one row of `cells`, are whole rows without them."""
+    if not any(header.separator in cell for cell in cells):
+        return False
+    first, *later = (line.split(header.separator) for line in lines)
+    if not later:
+        return header.separator == "\t" and len(cells) < len(first) == len(header.cells)
+    last = max(header.columns.values())
+    times = [index for name, index in header.columns.items() if name in ("start", "end", "duration")]
+    return len(first) > last and any(
+        len(row) > last and not any(re.match(r"\s*[^\W\d]", row[index]) for index in times) for row in later
+    )
 
 
 def text_cell(row: Row, name: str) -> str:

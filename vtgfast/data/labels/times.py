@@ -15,8 +15,8 @@ from vtgfast.utils.records import number
 log = logging.getLogger(__name__)
 
 _UNITS = {
-    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), Decimal(1)),
-    **dict.fromkeys(("ms", "millisecond", "milliseconds"), Decimal("0.001")),
+    **dict.fromkeys(("", "s", "ss", "ss.msec", "sec", "secs", "second", "seconds"), Decimal(1)),
+    **dict.fromkeys(("ms", "msec", "msecs", "millisecond", "milliseconds"), Decimal("0.001")),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), Decimal(60)),
     **dict.fromkeys(("h", "hr", "hour", "hours"), Decimal(3600)),
 }

@@ -1,7 +1,11 @@
 """The table that a person makes: video, start, end and query, a row for each window."""
 
 import dataclasses
+import itertools
 import logging
+import math
+import re
+import statistics
 from collections.abc import Iterator, Sequence
 
 from vtgfast.data.labels.durations import VIDEO_HEADINGS, read_duration
@@ -17,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _COLUMNS = {
     "video": VIDEO_HEADINGS,
-    "start": ("starttime", "timestart", "startsec", "startseconds", "begin", "from"),
+    "start": ("starttime", "timestart", "startsec", "startseconds", "begin", "begintime", "from"),
     "end": ("endtime", "timeend", "endsec", "endseconds", "stop", "stoptime", "to"),
     "query": ("sentence", "text", "description", "caption", "querytext"),
     "qid": ("queryid",),
@@ -25,6 +29,12 @@ _COLUMNS = {
     "duration": (),
     "domain": (),
 }
+_TIME_HEADING = re.compile(
+    r"time|start|begin|onset|offset|(?<![a-z])(end|stop|in|out|t[012]|tc)(?![a-z])", re.I
+)
+_NUMBER = re.compile(r"\d+(?:[.,]\d+)?")
+# Data frames write whole numbers with a point. Three zeros after it may be a thousand.
+_WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,17})(?:[.,](?!000$)0+)?")
 
 
 def fits(source: LabelFile) -> bool:
@@ -42,6 +52,11 @@ def read(source: LabelFile) -> Iterator[Query]:
             f"{source.path}, line {header.line}: no column named {' or '.join(missing)}; "
             f"the header has {some(map(repr, header.cells), 8)}"
         )
+    if source.labelled and not timed and (unread := _like_times(source, header)):
+        raise InputError(
+            f"{source.path}, line {header.line}: no column named start or end, but "
+            f"{some(map(repr, unread), 8)} may hold times; head the times start and end, or remove them"
+        )
     header, rows = _without_units(header, read_rows(source.text, source.path, header))
     spellings = one_spelling(read_name(text_cell(row, "video"), "the video", row.where) for row in rows)
     rows = [row._replace(cells=row.cells | {"video": spellings[row.cells["video"]]}) for row in rows]
@@ -57,6 +72,27 @@ def read(source: LabelFile) -> Iterator[Query]:
         yield Query(qid, vid, text, durations.get(vid), windows, row.where, row.cells.get("domain") or None)
 
 
+def _like_times(source: LabelFile, header: Header) -> list[str]:
+    """The unread columns with a time's heading, with clock times, or in pairs whose numbers rise."""
+    others = {str(index): index for index in range(len(header.cells)) if index not in header.columns.values()}
+    rows = read_rows(source.text, source.path, dataclasses.replace(header, columns=others)) if others else []
+    columns = {index: [row.cells[name] for row in rows] for name, index in others.items()}
+    found = set()
+    for index, cells in columns.items():
+        timelike = r".*\d" if _TIME_HEADING.search(header.cells[index]) else r"\W?\d+:\d\d"
+        if 2 * sum(bool(re.match(timelike, cell)) for cell in cells) > sum(map(bool, cells)):
+            found.add(index)
+    for one, other in itertools.pairwise(columns):
+        spans = [
+            [float(cell.replace(",", ".")) for cell in pair]
+            for pair in zip(columns[one], columns[other], strict=True)
+            if all(map(_NUMBER.fullmatch, pair))
+        ]
+        if 2 * sum(start < end for start, end in spans) > len(rows):
+            found |= {one, other}
+    return [header.cells[index] for index in sorted(found)]
+
+
 def _without_units(header: Header, rows: list[Row]) -> tuple[Header, list[Row]]:
     """A first row that holds only words such as "ms" belongs to the header."""
     first = rows[0].cells if rows else {}
@@ -68,7 +104,7 @@ def _without_units(header: Header, rows: list[Row]) -> tuple[Header, list[Row]]:
 
 def _given_id(row: Row) -> int | str:
     qid = read_name(text_cell(row, "qid"), "the qid", row.where)
-    return int(qid) if qid.isdecimal() and len(qid) < 19 and str(int(qid)) == qid else qid
+    return int(whole[1]) if (whole := _WHOLE_NUMBER.fullmatch(qid)) else qid
 
 
 def _times(rows: Sequence[Row], header: Header, labelled: bool) -> list[dict[str, float]]:
@@ -95,10 +131,7 @@ def _windows(row: Row, times: dict[str, float]) -> tuple[Window, ...]:
 
 def _durations(rows: Sequence[Row], times: Sequence[dict[str, float]], source: LabelFile) -> dict[str, float]:
     """Each video's. A column named just "duration" may be the moment's instead."""
-    full = [found for found in times if found.keys() >= {"start", "end", "duration"}]
-    spans = sum(abs(found["end"] - found["start"] - found["duration"]) <= 1 for found in full)
-    in_place_of_ends = not full and any(found.keys() >= {"start", "duration"} for found in times)
-    if 2 * spans > len(full) or in_place_of_ends:
+    if _are_moments_lengths([found for found in times if found.keys() >= {"start", "duration"}]):
         log.info("%s: the column 'duration' is taken to be the moment's, not the video's", source.path)
         return {}
     durations: dict[str, float] = {}
@@ -110,3 +143,24 @@ def _durations(rows: Sequence[Row], times: Sequence[dict[str, float]], source: L
                 "rename the column if it is not the video's duration"
             )
     return durations
+
+
+def _are_moments_lengths(times: Sequence[dict[str, float]]) -> bool:
+    """Whether the durations stand in place of the ends, or on most rows are end minus start in some unit."""
+    pairs = [(found["end"] - found["start"], found["duration"]) for found in times if "end" in found]
+    if not pairs:
+        return bool(times)
+    scales = [1, 1000, 1 / 60]
+    # Frames come at any rate. Under three different lengths would fit one by chance.
+    if len(ratios := {length: length / span for span, length in pairs if span > 0}) >= 3:
+        rate = statistics.median(ratios.values())
+        if all(math.isclose(span * rate, length, rel_tol=0.01, abs_tol=1) for span, length in pairs):
+            return True
+    return any(
+        2
+        * sum(
+            math.isclose(span * scale, length, rel_tol=0.03, abs_tol=min(1, scale)) for span, length in pairs
+        )
+        > len(pairs)
+        for scale in scales
+    )
