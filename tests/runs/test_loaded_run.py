@@ -230,3 +230,25 @@ def test_an_error_names_a_query_that_came_from_no_file(tmp_path):
     run = LoadedRun(train("span", out=tmp_path / "run", settings=MODEL | {"epochs": 1}, **data).run)
     with pytest.raises(InputError, match=r"^query 7: .*no features of video 'absent'"):
         run.answer([Query(7, "absent", "opens door")], data["features"])
+
+
+@pytest.mark.parametrize("trained", [1, 3])
+@pytest.mark.parametrize("given", [1, 2])
+def test_pooled_text_in_place_of_tokens_or_the_reverse_gets_a_warning(tmp_path, caplog, trained, given):
+    text = by_query(embed(3, rows=trained))
+    run = train(train=QUERIES, features=embed(1), text=text, out=tmp_path, settings=SETTINGS).run
+    caplog.clear()
+    LoadedRun(run).answer(QUERIES, embed(1), by_query(embed(3, rows=given)))
+    assert ("was trained on one pooled vector" in caplog.text) == (trained == 1 and given > 1)
+    assert ("was trained on a vector for each token" in caplog.text) == (trained > 1 and given == 1)
+
+
+def test_pooled_text_gets_a_warning_from_a_run_that_did_not_record_its_own(folder, tmp_path, caplog):
+    manifest = shutil.copytree(folder / "run", tmp_path / "run") / "run.json"
+    content = json.loads(manifest.read_text())
+    del content["text"]["pooled"]
+    manifest.write_text(json.dumps(content))
+    answer(tmp_path, embed(1), embed(2), text=folder / "text")
+    assert "pooled" not in caplog.text
+    answer(tmp_path, embed(1), embed(2), text={qid: row[0] for qid, row in by_query(embed(3)).items()})
+    assert "may have been trained on a vector for each token" in caplog.text

@@ -14,7 +14,7 @@ from vtgfast.data import InputError
 from vtgfast.runs.folder import Run
 from vtgfast.runs.matcher import Matcher
 from vtgfast.runs.tensor_files import FORMAT
-from vtgfast.training import LoadedRun, audit, predict, train
+from vtgfast.training import LoadedRun, audit, load_recipe, predict, train
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -78,3 +78,16 @@ def test_a_newer_format_is_refused_and_left_as_it_is(root, file):
         with pytest.raises(InputError, match=message):
             train(out=root / "mq", resume=True, **training_data(root, "mq"))
     assert path.read_bytes() == newer
+
+
+@pytest.mark.parametrize("name", ["span", "mq-shuffle", "highlights/VT", "new"])
+def test_a_recipe_that_lost_its_last_lines_is_refused(root, name):
+    if name == "new":
+        Run(root / name).describe(load_recipe("mq-tvsum"), {})
+    path = root / name / "recipe.toml"
+    lines = path.read_text().splitlines(keepends=True)
+    assert Run(root / name).recipe == load_recipe(path)
+    for count in range(len(lines)):
+        path.write_text("".join(lines[:count]))
+        with pytest.raises(InputError, match=r"recipe\.toml: (the file is (damaged|empty)|not valid TOML)"):
+            Run(root / name).recipe  # noqa: B018

@@ -275,6 +275,32 @@ def test_damaged_weights_never_predict_and_resuming_mends_them(data, whole, tmp_
     assert_same_run(run, whole)
 
 
+@pytest.mark.parametrize("name", ["vocabulary", "signatures", "matcher"])
+@pytest.mark.parametrize("lost", [False, True])
+def test_resuming_mends_what_follows_from_the_data(whole, halfway, name, lost):
+    path = Run(halfway).path(name)
+    path.write_bytes(flip_a_bit(path.read_bytes()))
+    with pytest.raises(InputError, match=rf"{name}\.safetensors: the file is damaged .*--resume"):
+        Run(halfway).load(name)
+    if lost:
+        path.unlink()
+    train(out=halfway, resume=True, device="cpu")
+    assert path.read_bytes() == Run(whole).path(name).read_bytes()
+
+
+def test_a_fine_tuned_runs_vocabulary_is_mended_from_the_first_run(data, whole, tmp_path):
+    first = shutil.copytree(whole, tmp_path / "first")
+    run = Run(train(init=first, out=tmp_path / "tuned", settings={"epochs": 1}, **data).run)
+    before = run.path("vocabulary").read_bytes()
+    run.path("vocabulary").write_bytes(before[:100])
+    first.rename(tmp_path / "away")
+    with pytest.raises(InputError, match=r"vocabulary\.safetensors: .* no longer in .*first"):
+        train(out=run.folder, resume=True, device="cpu")
+    (tmp_path / "away").rename(first)
+    train(out=run.folder, resume=True, device="cpu")
+    assert run.path("vocabulary").read_bytes() == before
+
+
 def test_a_run_without_its_state_is_not_trained_over(whole, tmp_path):
     run = shutil.copytree(whole, tmp_path / "run")
     (run / "resume.safetensors").unlink()

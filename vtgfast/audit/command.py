@@ -16,6 +16,7 @@ from vtgfast.audit.training_set import (
     require_durations,
 )
 from vtgfast.data.labels.queries import read_queries
+from vtgfast.data.outputs import require_unread
 from vtgfast.data.text.words import tokenize
 from vtgfast.metrics import read_matched
 from vtgfast.metrics.protocols import Protocol, find_protocol
@@ -24,7 +25,7 @@ from vtgfast.reports.findings import Audit
 from vtgfast.runs.folder import Run
 from vtgfast.runs.loaded_run import LoadedRun
 from vtgfast.utils.errors import InputError
-from vtgfast.utils.paths import PathLike, Paths, each_path, require_writable
+from vtgfast.utils.paths import PathLike, Paths, each_path
 
 log = logging.getLogger(__name__)
 
@@ -76,8 +77,15 @@ def audit(
     named = _named_words(words)
     _require_counts(examples=(examples, 0), scramble=(scramble, 1), seed=(seed, 0))
     if out is not None:
-        require_writable(
-            out, queries, predictions, train, text, features, durations, Run(run).own_files() if run else None
+        require_unread(
+            out,
+            queries,
+            predictions,
+            train,
+            text,
+            features,
+            durations,
+            Run(run).needed_paths() if run else None,
         )
     if run is not None and predictions is None:
         if queries is None or not features:

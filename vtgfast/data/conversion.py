@@ -7,8 +7,9 @@ from typing import Literal
 from vtgfast.data.features.videos import with_durations
 from vtgfast.data.labels.queries import read_entries, write_queries
 from vtgfast.data.labels.query import Query
+from vtgfast.data.outputs import require_unread
 from vtgfast.utils.errors import InputError
-from vtgfast.utils.paths import PathLike, Paths, each_path, require_writable
+from vtgfast.utils.paths import PathLike, Paths, each_path
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def convert(
     Returns:
         The queries that were written.
     """
-    require_writable(out, labels, durations, features)
+    require_unread(out, labels, durations, features)
     queries = read_entries(labels, durations=durations).queries()
     if split is not None:
         queries = _tvsum_split(queries, split, labels)

@@ -22,7 +22,7 @@ from vtgfast.data.text.interface import Text
 from vtgfast.data.text.tokens import Tokens
 from vtgfast.data.text.words import Vocabulary
 from vtgfast.runs.inputs import Inputs
-from vtgfast.runs.recipe import DOMAIN_NAME, Recipe, load_recipe
+from vtgfast.runs.recipe import DOMAIN_NAME, Recipe, load_stored_recipe
 from vtgfast.runs.tensor_files import FORMAT, load_tensors, save_tensors
 from vtgfast.utils.atomic import PARTIAL_FILES, replacing
 from vtgfast.utils.errors import InputError
@@ -143,7 +143,7 @@ class Run:
 
     @functools.cached_property
     def recipe(self) -> Recipe:
-        return load_recipe(self.folder / "recipe.toml")
+        return load_stored_recipe(self.folder / "recipe.toml")
 
     def save_vocabulary(self, vocabulary: Vocabulary) -> None:
         notes = {"words": vocabulary.words, "from_glove": vocabulary.from_glove}
@@ -167,8 +167,22 @@ class Run:
         return [named[name] for name in sorted(named, key=int)], text
 
     def own_files(self) -> list[Path]:
-        """What no command's output may replace."""
-        return [path for name in ("run.json", "*.toml", "*.safetensors") for path in self.folder.rglob(name)]
+        patterns = ("run.json", "*.toml", "*.safetensors", "train.jsonl", "val.jsonl", "metrics.jsonl")
+        return [path for pattern in (*patterns, "summary.json") for path in self.folder.glob(pattern)]
+
+    def needed_paths(self) -> list[PathLike]:
+        """What no command's output may replace: the run's files, and the data that it resumes on."""
+        manifest = self.manifest()
+        paths: list[PathLike | None] = [*self.own_files()]
+        if sources := self.sources(manifest):
+            paths += [sources.train, sources.val, sources.text, *sources.features, *sources.durations]
+        for domain in manifest.get("domains", ()):
+            part = Run(self.folder / domain)
+            with contextlib.suppress(InputError):  # one that has not begun is no reason to refuse the others
+                paths += part.needed_paths()
+        if "domains" not in manifest:
+            paths.append(self.inputs.text.encoder)
+        return [path for path in paths if path]
 
     def path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
@@ -185,7 +199,7 @@ class Run:
         try:
             return load_tensors(self.path(name))
         except DamagedError as error:
-            if name in ("best", "last") and self.has("resume"):
+            if not name.startswith("resume") and self.has("resume"):
                 raise DamagedError(f"{error}; `vtgfast train --resume` writes it again") from None
             raise
 

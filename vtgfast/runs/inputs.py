@@ -128,6 +128,20 @@ class TextKind:
     kind: Kind
     width: PositiveInt
     encoder: str | None = None
+    pooled: bool | None = None  # earlier releases did not record it
+
+    def compare_pooling(self, name: str, pooled: bool) -> None:
+        """A pooled vector is as wide as a token's and has like values, so no other check sees it."""
+        if pooled != bool(self.pooled):
+            kinds = {True: "one pooled vector for each query", False: "a vector for each token"}
+            verb = "may have been" if self.pooled is None else "was"
+            log.warning(
+                "%s has %s, but the run %s trained on %s; the wrong kind gives poor predictions",
+                name,
+                kinds[pooled],
+                verb,
+                kinds[not pooled],
+            )
 
 
 @dataclasses.dataclass(frozen=True)

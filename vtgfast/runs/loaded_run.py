@@ -282,6 +282,7 @@ class LoadedRun:
         tokens = load_tokens(source, queries, videos, self.device)
         if tokens.width != width:
             raise InputError(f"{source}: {tokens.width} channels, but the run was trained on {width}")
+        self._inputs.text.compare_pooling(f"--text {source}", tokens.pooled)
         if trained := self._signatures[1]:
             require_alike(f"--text {source}", tokens.signature, trained, self._trust)
         return tokens

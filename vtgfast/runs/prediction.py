@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from vtgfast.data.labels.predictions import Prediction, check_format, write_predictions
+from vtgfast.data.outputs import require_unread
 from vtgfast.runs.folder import Run
 from vtgfast.runs.inference import in_clips
 from vtgfast.runs.loaded_run import LoadedRun
 from vtgfast.utils.errors import InputError
-from vtgfast.utils.paths import PathLike, require_writable
+from vtgfast.utils.paths import PathLike
 
 
 def predict(
@@ -45,7 +46,7 @@ def predict(
         A `Prediction` for each query, in the file's order.
     """
     if out is not None:
-        require_writable(out, queries, features, text, durations, Run(run).own_files())
+        require_unread(out, queries, features, text, durations, Run(run).needed_paths())
     trained = LoadedRun(run, checkpoint=checkpoint, device=device, trust_features=trust_features)
     rows = trained.read_queries(queries, durations=durations)
     check_format(format, rows)

@@ -24,7 +24,7 @@ from vtgfast.utils.bounds import BelowOne, Count, NonNegativeFloat, PositiveFloa
 from vtgfast.utils.errors import InputError, located
 from vtgfast.utils.paths import PathLike
 from vtgfast.utils.phrases import brief, suggest
-from vtgfast.utils.stored import require_version
+from vtgfast.utils.stored import DamagedError, require_version
 from vtgfast.utils.text import read_text
 
 if sys.version_info >= (3, 11):
@@ -96,7 +96,9 @@ class Recipe:
 
     def to_toml(self) -> str:
         """A recipe file's text. It has every key, so it means the same whatever the defaults become."""
-        return tomli_w.dumps({"format": FORMAT, **options.nest(recipe_keys(self))})
+        tables = options.nest(recipe_keys(self))
+        tables["synthetic"] = tables.pop("synthetic")  # last, for `load_stored_recipe`
+        return tomli_w.dumps({"format": FORMAT, **tables})
 
 
 def recipe_keys(recipe: Recipe) -> dict[str, Any]:
@@ -156,6 +158,17 @@ def load_recipe(recipe: PathLike | Recipe, settings: Mapping[str, Any] | None = 
             f"{entries['domain'][1]}: domain cannot be {result.domain!r}; choose from {', '.join(domains)}"
         )
     return by_domain[result.domain]
+
+
+def load_stored_recipe(path: Path) -> Recipe:
+    """A run's. Keys that are newer than the run take their defaults, but keys that were lost must not."""
+    # Every release has written this key after all others, but for the domains' in the earliest.
+    if "synthetic.tokens" not in _from(*_read(path)[-1]):
+        raise DamagedError(
+            f"{path}: the file is damaged (its last lines, down to synthetic.tokens, are missing); "
+            "restore it from a copy"
+        )
+    return load_recipe(path)
 
 
 def _merge(tables: Sequence[Table]) -> Entries:

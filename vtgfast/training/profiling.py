@@ -14,6 +14,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from vtgfast.data.loader import Loader
+from vtgfast.data.outputs import require_unread
 from vtgfast.ops import backends
 from vtgfast.ops.ranges import named, use_ranges
 from vtgfast.runs.recipe import Recipe, load_recipe
@@ -80,6 +81,7 @@ def profile(
         raise InputError(f"--steps must be at least 1, not {steps}")
     if Path(out).suffix != ".json" or Path(out).is_dir():
         raise InputError(f"--out must be a .json file, not {out}")
+    require_unread(out, None if isinstance(recipe, Recipe) else recipe, train, features, text, durations)
     device, recipe = devices.pick_device(device), load_recipe(recipe, settings)
     if recipe.domains:
         recipe = load_recipe(recipe, {"domain": next(iter(recipe.domains))})

@@ -19,6 +19,7 @@ from vtgfast.data.held import HeldSources
 from vtgfast.data.labels.queries import write_queries
 from vtgfast.data.sources import Sources
 from vtgfast.data.text.interface import kind_of
+from vtgfast.data.text.tokens import Tokens
 from vtgfast.data.text.words import Vocabulary
 from vtgfast.ops import backends
 from vtgfast.runs.environment import instruction_set
@@ -36,6 +37,7 @@ from vtgfast.training.outcome import Outcome, write_summary
 from vtgfast.training.tensorboard_log import TensorBoardLog
 from vtgfast.training.trainer import Trainer
 from vtgfast.utils.errors import InputError
+from vtgfast.utils.paths import require_writable
 
 log = logging.getLogger(__name__)
 
@@ -88,8 +90,17 @@ class RunWriter:
         return None if self.job.init is None else Run(self.job.init).of_domain(self.job.recipe.domain)
 
     def known_text(self) -> KnownText:
-        # Once a run has recorded its own text, it no longer needs the one that it began from.
-        run = self.run if self.job.init and self.stored_manifest else self.init_run()
+        # Once a run has recorded its own text, it needs the one that it began from only to mend that.
+        if self.job.init and self.stored_manifest:
+            try:
+                return known_text(self.run)
+            except InputError:
+                if not Run(self.job.init).exists:
+                    raise InputError(
+                        f"{self.run.path('vocabulary')}: it cannot be read, and the run to make it again "
+                        f"from is no longer in {self.job.init}"
+                    ) from None
+        run = self.init_run()
         return KnownText() if run is None else known_text(run)
 
     def synthetic_sources(self) -> Sources:
@@ -128,7 +139,8 @@ class RunWriter:
         run = self.run
         with self._explaining():
             if not self.stored_manifest:
-                self._record_data(sources, data)
+                self._record_split(sources, data)
+            self._record_statistics(sources, data)
             manifest = _manifest(data, fingerprint, trainer)
             if (
                 self.stored_manifest
@@ -178,13 +190,20 @@ class RunWriter:
             manifest, sources = manifest | {"in_memory": True}, None
         run.describe(job.recipe, manifest | {"init": job.init, "tensorboard": job.tensorboard}, sources)
 
-    def _record_data(self, sources: Sources | HeldSources, data: Splits) -> None:
+    def _record_split(self, sources: Sources | HeldSources, data: Splits) -> None:
         run = self.run
         if sources.val is None or isinstance(sources, HeldSources):
-            write_queries(run.folder / "train.jsonl", data.train.queries)
-            write_queries(run.folder / "val.jsonl", data.val.queries)
+            splits = {run.folder / "train.jsonl": data.train, run.folder / "val.jsonl": data.val}
+            for path in splits:
+                require_writable(path, [one for one in (sources.train, sources.val) if isinstance(one, str)])
+            for path, dataset in splits.items():
+                write_queries(path, dataset.queries)
         if sources.val is None:
             log.info("no --val: a tenth of the videos is held out, as %s", run.folder / "val.jsonl")
+
+    def _record_statistics(self, sources: Sources | HeldSources, data: Splits) -> None:
+        """They follow from the data, so writing them on every start mends any that is damaged or lost."""
+        run = self.run
         if isinstance(data.text, Vocabulary):
             run.save_vocabulary(data.text)
         run.save_signatures(data.train.videos.signatures, data.text)
@@ -202,7 +221,8 @@ class RunWriter:
 
 def _manifest(data: Splits, fingerprint: dict[str, Any], trainer: Trainer) -> dict[str, Any]:
     kind = kind_of(data.text_source)
-    text = TextKind(kind, data.text.width, str(data.text_source) if kind == "encoder" else None)
+    encoder = str(data.text_source) if kind == "encoder" else None
+    text = TextKind(kind, data.text.width, encoder, isinstance(data.text, Tokens) and data.text.pooled)
     return {
         **dataclasses.asdict(Inputs(FeatureKind.of(data.train.videos), text)),
         "fingerprint": fingerprint,

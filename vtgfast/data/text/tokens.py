@@ -44,6 +44,11 @@ class Tokens:
                 if not self._cache.append(key, array) and reread is None:
                     self._in_memory[key] = array
 
+    @property
+    def pooled(self) -> bool:
+        """Whether most queries have one vector for the whole sentence."""
+        return 2 * sum(length == 1 for length in self._lengths.values()) > len(self._lengths)
+
     def sentences(self, queries: Sequence[Query], max_words: int) -> "_Sentences":
         if long := [query for query in queries if self._lengths[self._key(query)] > max_words]:
             log.warning("queries cut to %d tokens: %d (first: %s)", max_words, len(long), long[0].where)

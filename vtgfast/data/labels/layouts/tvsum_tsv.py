@@ -30,7 +30,8 @@ def read(source: LabelFile) -> Iterator[Query]:
         if len(cells := line.split("\t")) != 3:
             raise InputError(f"{where}: expected an id, a domain and scores, between tabs, not {brief(line)}")
         videos.setdefault(cells[0].strip(), []).append((where, cells[1], cells[2].strip('"')))
-    info = source.durations or _info_beside(Path(source.path))
+    beside = info_beside(path := Path(source.path))
+    info = source.durations or Durations(beside if beside != path and beside.is_file() else None)
     for vid, rows in videos.items():
         where, domain, first = rows[0]
         if (listed := info.find(vid)) is None or listed.title is None:
@@ -48,9 +49,9 @@ def read(source: LabelFile) -> Iterator[Query]:
         )
 
 
-def _info_beside(path: Path) -> Durations:
-    info = path.with_name(path.name.replace("anno", "info"))
-    return Durations(info if info != path and info.is_file() else None)
+def info_beside(path: Path) -> Path:
+    """Where the release has the titles and lengths for the scores in `path`."""
+    return path.with_name(path.name.replace("anno", "info"))
 
 
 def _exact_length(scores: np.ndarray, length: float) -> float:
