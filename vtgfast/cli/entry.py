@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from vtgfast._version import __version__
 from vtgfast.cli import audit, check, convert, evaluate, extract, find, import_, info, predict, profile, train
+from vtgfast.cli.memory import explaining_memory
 from vtgfast.utils.errors import InputError
 
 COMMANDS = {
@@ -40,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_argument("--json", action="store_true", help="print the result as one JSON value")
     arguments = parser.parse_args(argv)
     try:
-        with _logging_to_stderr(), _unwinding_on_sigterm():
+        with _logging_to_stderr(), _unwinding_on_sigterm(), explaining_memory(arguments):
             return COMMANDS[arguments.command].run(arguments) or 0
     except BrokenPipeError:
         return 141
