@@ -172,16 +172,15 @@ class Run:
 
     def needed_paths(self) -> list[PathLike]:
         """What no command's output may replace: the run's files, and the data that it resumes on."""
-        manifest = self.manifest()
         paths: list[PathLike | None] = [*self.own_files()]
-        if sources := self.sources(manifest):
-            paths += [sources.train, sources.val, sources.text, *sources.features, *sources.durations]
-        for domain in manifest.get("domains", ()):
-            part = Run(self.folder / domain)
-            with contextlib.suppress(InputError):  # one that has not begun is no reason to refuse the others
-                paths += part.needed_paths()
-        if "domains" not in manifest:
-            paths.append(self.inputs.text.encoder)
+        with contextlib.suppress(InputError):  # a run that does not open is refused where it is used
+            manifest = self.manifest()
+            if sources := self.sources(manifest):
+                paths += [sources.train, sources.val, sources.text, *sources.features, *sources.durations]
+            for domain in manifest.get("domains", ()):
+                paths += Run(self.folder / domain).needed_paths()
+            if "domains" not in manifest:
+                paths.append(self.inputs.text.encoder)
         return [path for path in paths if path]
 
     def path(self, name: str) -> Path:
