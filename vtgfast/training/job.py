@@ -117,5 +117,5 @@ def require_same_recipe(run: Run, saved: Mapping[str, Any], recipe: Recipe) -> N
     if changes:
         raise InputError(
             f"{run.folder}: only epochs may change when a run resumes, not {some(changes)}; "
-            "--init starts a new run from its weights"
+            "with no RECIPE it keeps its own, and --init starts a new run from its weights"
         )

@@ -93,9 +93,8 @@ def _read_windows(rows: list[Any], where: str) -> tuple[tuple[Window, ...], tupl
 
 def _from_ego4d(path: PathLike, document: dict[str, Any]) -> Iterator[Prediction]:
     for key, value in _EGO4D_HEADER.items():
-        if (
-            document.get(key, value) != value
-        ):  # only the server needs them, and published files leave some out
+        # Only the server needs them, and published files leave some out.
+        if document.get(key, value) != value:
             raise InputError(f"{path}: Ego4D's layout has {key!r} {value!r}, not {brief(document[key])}")
     for count, row in enumerate(document["results"], 1):
         where = f"{path}, result {count}"

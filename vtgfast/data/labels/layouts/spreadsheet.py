@@ -150,17 +150,13 @@ def _are_moments_lengths(times: Sequence[dict[str, float]]) -> bool:
     pairs = [(found["end"] - found["start"], found["duration"]) for found in times if "end" in found]
     if not pairs:
         return bool(times)
-    scales = [1, 1000, 1 / 60]
     # Frames come at any rate. Under three different lengths would fit one by chance.
     if len(ratios := {length: length / span for span, length in pairs if span > 0}) >= 3:
         rate = statistics.median(ratios.values())
         if all(math.isclose(span * rate, length, rel_tol=0.01, abs_tol=1) for span, length in pairs):
             return True
-    return any(
-        2
-        * sum(
-            math.isclose(span * scale, length, rel_tol=0.03, abs_tol=min(1, scale)) for span, length in pairs
-        )
-        > len(pairs)
-        for scale in scales
+    fits = (
+        sum(math.isclose(span * scale, length, rel_tol=0.03, abs_tol=min(1, scale)) for span, length in pairs)
+        for scale in (1, 1000, 1 / 60)
     )
+    return 2 * max(fits) > len(pairs)
