@@ -8,11 +8,13 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
 from vtgfast._version import __version__
 from vtgfast.cli import audit, check, convert, evaluate, extract, find, import_, info, predict, profile, train
 from vtgfast.cli.memory import explaining_memory
 from vtgfast.utils.errors import InputError
+from vtgfast.utils.phrases import printable
 
 COMMANDS = {
     "train": train,
@@ -30,7 +32,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("vtgfast", description="Video temporal grounding on fused kernels.")
+    parser = _Parser("vtgfast", description="Video temporal grounding on fused kernels.")
     parser.add_argument("--version", action="version", version=f"vtgfast {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, module in COMMANDS.items():
@@ -49,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = (
             f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
         )
-        print(f"vtgfast {arguments.command}: error: {message}", file=sys.stderr)
+        print(f"vtgfast {arguments.command}: error: {printable(str(message))}", file=sys.stderr)
         return 2
     except _Terminated:
         print(f"vtgfast {arguments.command}: terminated", file=sys.stderr)
@@ -57,6 +59,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print(f"vtgfast {arguments.command}: interrupted", file=sys.stderr)
         return 128 + signal.SIGINT
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(printable(message))
 
 
 class _Terminated(KeyboardInterrupt):
@@ -83,7 +90,7 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+        return ("warning: " if record.levelno >= logging.WARNING else "") + printable(record.getMessage())
 
 
 @contextlib.contextmanager

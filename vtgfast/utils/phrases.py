@@ -14,9 +14,9 @@ def in_bytes(count: float) -> str:
     return f"{count / 1000**power:,.{1 if power else 0}f} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
-def printable(path: str) -> str:
-    """A file's name may hold control characters, or bytes that are no text."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in path)
+def printable(text: str) -> str:
+    """Escapes what a file's name may bring into a line: control characters, and bytes that are no text."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -41,6 +41,7 @@ def write_clip(
 class _Pictures:
     def __init__(self, out: Any, video: VideoFile, first: av.VideoFrame, longest: float, crf: int) -> None:
         self._converter = FrameConverter(video.pixel_aspect)
+        self._shape = self._converter.shape(first)
         self._upright = orientation(first) == (False, 1, 1) and not first.format.is_rgb
         # Without B-frames, a frame's duration in the file is the one that it is given.
         options = {"crf": str(crf), "preset": "veryfast", "bf": "0"}
@@ -65,11 +66,26 @@ class _Pictures:
         yield from _lasting(self._stream.encode(), durations)
 
     def _converted(self, frame: Any) -> Any:
-        height, width = self._stream.height, self._stream.width
+        """A picture of another shape than the first keeps its own, between black bars."""
+        canvas = np.array([self._stream.height, self._stream.width])
+        growth = np.divide(self._converter.shape(frame), self._shape)
+        height, width = (max(2, 2 * round(side / 2)) for side in canvas * growth / growth.max())
         if self._upright:
-            return frame.reformat(width, height, "yuv420p", dst_color_range="MPEG")
-        picture = av.VideoFrame.from_ndarray(self._converter.to_rgb(frame, height, width), "rgb24")
-        return picture.reformat(format="yuv420p", dst_colorspace="ITU601", dst_color_range="MPEG")
+            picture = frame.reformat(width, height, "yuv420p", dst_color_range="MPEG")
+        else:
+            picture = av.VideoFrame.from_ndarray(self._converter.to_rgb(frame, height, width), "rgb24")
+            picture = picture.reformat(format="yuv420p", dst_colorspace="ITU601", dst_color_range="MPEG")
+        margins = canvas - (height, width)
+        return _with_bars(picture, margins) if margins.any() else picture
+
+
+def _with_bars(picture: Any, margins: np.ndarray) -> Any:
+    """A yuv420p picture with even numbers of rows and columns added around it."""
+    sides, planes = np.stack([margins // 4, margins // 2 - margins // 4], 1), []
+    for plane, scale, black in zip(picture.planes, (2, 1, 1), (16, 128, 128), strict=True):
+        values = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width]
+        planes.append(np.pad(values, scale * sides, constant_values=black))
+    return av.VideoFrame.from_ndarray(np.concatenate(planes, None).reshape(-1, planes[0].shape[1]), "yuv420p")
 
 
 def _lasting(packets: list[Any], durations: dict[int, int]) -> Iterator[Any]:

@@ -5,7 +5,9 @@ Time 0 is where the file's first stream starts, as in a player.
 
 import collections
 import contextlib
+import functools
 import heapq
+import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -14,18 +16,23 @@ from typing import Any
 import av
 
 from vtgfast.utils.errors import InputError
+from vtgfast.video.clock import on_one_clock
+from vtgfast.video.containers import asf_duration, is_complete
+from vtgfast.video.keyframes import read_keyframe
 
 # Containers that hold their own data. Playlists and scripts, which open other files or URLs, are left out.
 _FORMATS = (
     "asf,avi,dv,flv,gif,h264,hevc,ivf,m4v,matroska,mov,mpeg,mpegts,mpegvideo,mxf,nut,ogg,rm,yuv4mpegpipe"
 )
 _INDEXED = ("mov", "matroska")
-_EXACT_DURATION = (*_INDEXED, "flv")
-_JUMPING_CLOCK = ("mpegts", "mpeg")  # recordings that may have been joined byte by byte
+_EXACT_DURATION = (*_INDEXED, "flv", "mxf")
+_JUMPING_CLOCK = ("mpegts", "mpeg")
 _EXACT_KEYFRAMES = (*_INDEXED, "mpegts", "flv")
 
 _CLOCK_JUMP = 10.0  # seconds
 _LONGEST_STILL = 24 * 3600.0  # a longer gap between frames is a damaged timestamp
+_SLACK = 1.0  # seconds by which the ends of an ordinary file's streams and header may differ
+_PROBED_FRAMES = 300
 _PENDING_BYTES = 32 << 20
 _REORDERED_FRAMES = 16
 _TICK = 1e-3  # Matroska rounds times to this
@@ -44,17 +51,7 @@ def frame_count(duration: float, fps: float) -> int:
 @contextlib.contextmanager
 def open_video(path: str) -> Iterator["VideoFile"]:
     """FFmpeg's errors inside the block become `BrokenVideo`."""
-    if not os.path.isfile(path):
-        raise BrokenVideo(path, "not a regular file" if os.path.exists(path) else "no such file")
-    limits = {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
-    try:
-        container = av.open(f"file:{path}", container_options=limits, metadata_errors="replace")
-    except av.FFmpegError as error:
-        reason = (
-            "permission denied" if isinstance(error, PermissionError) else "not a video, or a damaged one"
-        )
-        raise BrokenVideo(path, reason if os.path.getsize(path) else "the file is empty") from None
-    with container:
+    with _open_container(path) as container:
         try:
             yield VideoFile(path, container)
         except av.FFmpegError as error:
@@ -67,13 +64,7 @@ class VideoFile:
     def __init__(self, path: str, container: Any) -> None:
         self.path, self._container = path, container
         self._format = container.format.name.partition(",")[0]
-        moving = [
-            s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic
-        ]
-        if not moving:
-            raise BrokenVideo(path, "it has no video stream")
-        best = container.streams.best("video")
-        self.stream = best if best in moving else moving[0]
+        self.stream = _film(path, container)
         if self.stream.codec_context is None:
             raise BrokenVideo(path, "FFmpeg has no decoder for its video")
         self.stream.thread_type = "AUTO"
@@ -84,9 +75,11 @@ class VideoFile:
         self.rate = (self.stream.codec_context.framerate if bare else self.stream.guessed_rate) or 25
         self.pixel_aspect = float(self.stream.sample_aspect_ratio or 1)
         self.end = 0.0  # of the last frame so far
-        self.damaged_packets = 0
+        self.warnings: list[str] = []  # of what `sample` has passed over
+        self._damaged_packets = 0
         self._decoded_packets = 0
         self._reached = 0.0  # by any stream, on the file's own clock
+        self._sound: tuple[float, float] | None = None  # where it starts, and has got to
 
     def estimate_duration(self) -> float:
         """From the header if it tells, or else by reading through the file."""
@@ -96,7 +89,7 @@ class VideoFile:
         count, last = 0, 0.0
         for count, packet in enumerate(self._packets(self.stream), 1):
             last = max(last, count / self.rate if packet.pts is None else self._seconds(packet))
-        return float(last + 1 / self.rate) if count else 0.0
+        return self._with_sound(float(last + 1 / self.rate)) if count else 0.0
 
     def sample(self, fps: float, first: int = 0) -> Iterator[tuple[av.VideoFrame, int]]:
         """The frames on screen at (i + 0.5) / fps from i = `first` on, each with how many i it serves.
@@ -112,14 +105,14 @@ class VideoFile:
         if shown is None or self.end < _TICK:
             raise BrokenVideo(self.path, "no frame of it can be decoded")
         self._require_whole()
+        self.end = self._with_sound(self.end)
         if (total := frame_count(self.end, fps)) > done:
             yield shown, total - done
 
     def between(self, start: float, end: float) -> Iterator[tuple[float, av.VideoFrame]]:
         """The frames on screen from `start` to `end`, with their times. The first one's is `start`."""
-        self._seek(start)
         opening, begun = None, False
-        for time, frame in self._frames(lambda: start):
+        for time, frame in self._frames_from(start):
             if time <= start + _TICK:
                 opening = frame
                 continue
@@ -136,7 +129,8 @@ class VideoFile:
 
     def sound_between(self, start: float, end: float) -> Iterator[tuple[float, av.AudioFrame]]:
         """Audio frames that cover `start` to `end`, and a little before."""
-        self._seek(start - 1)
+        if start > 3:
+            self._seek(start - 2)
         time = 0.0
         for packet in self._packets(self.audio):
             if packet.pts is not None and self._seconds(packet) < start - 1:
@@ -149,55 +143,69 @@ class VideoFile:
                 yield time, frame
                 time += frame.samples / frame.sample_rate
 
-    def _seek(self, time: float) -> None:
-        """To a keyframe well before `time`, if the file has an index. `_frames` skips the rest of the way."""
-        if self._format in _INDEXED and time > 2:
+    def _frames_from(self, start: float) -> Iterator[tuple[float, av.VideoFrame]]:
+        """From a frame no later than `start`, unless the picture begins after it."""
+        lead = 1.0
+        while start > 2 and self._seek(start - lead) and lead < start:
+            frames = self._frames(lambda: start)
+            # With intra refresh, the first whole picture comes well after the keyframe.
+            if (first := next(frames, None)) and first[0] <= start + _TICK:
+                return itertools.chain([first], frames)
+            lead *= 4
+        return self._frames(lambda: start)
+
+    def _seek(self, time: float) -> bool:
+        """To a keyframe before `time`, if the file has an index."""
+        if self._format in _INDEXED:
             with contextlib.suppress(av.FFmpegError):
-                self._container.seek(
-                    int((self.origin + time - 1) / self.stream.time_base), stream=self.stream
-                )
+                ticks = int((self.origin + max(time, 0)) / self.stream.time_base)
+                self._container.seek(ticks, stream=self.stream)
+                return True
+        return False
 
     def _seconds(self, packet: Any) -> float:
         return float(packet.pts * packet.time_base) - self.origin
 
     def _packets(self, stream: Any) -> Iterator[Any]:
-        """One stream's packets, with jumps of the clock closed up."""
-        shift, previous, step = 0, None, 0
-        for packet in _demux(self._container):
+        """One stream's packets. The others' only tell how far the file goes."""
+        packets, heard = _demux(self._container), self.audio.index if self.audio else None
+        if self._format in _JUMPING_CLOCK:
+            played = (packet for packet in packets if packet.stream_index in (self.stream.index, heard))
+            packets = on_one_clock(played, self.stream.index, float(1 / self.rate))
+        for packet in packets:
             if packet.pts is not None:
                 ticks, base = packet.pts + (packet.duration or 0), packet.time_base
-                self._reached = max(self._reached, ticks * base.numerator / base.denominator)
-            if packet.stream.index != stream.index:
-                continue
-            if self._format == "avi":  # it has no display times, and FFmpeg's guesses run late
-                packet.pts = packet.dts
-            if self._format in _JUMPING_CLOCK and packet.dts is not None:
-                if previous is not None:
-                    if -0.5 < (packet.dts + shift - previous) * packet.time_base < _CLOCK_JUMP:
-                        step = packet.dts + shift - previous
-                    else:
-                        shift = previous + step - packet.dts
-                previous = packet.dts = packet.dts + shift
-                if packet.pts is not None:
-                    packet.pts += shift
-            yield packet
+                end = ticks * base.numerator / base.denominator
+                self._reached = max(self._reached, end)
+                if packet.stream_index == heard and not packet.is_discard:
+                    self._sound = self._sound[0] if self._sound else end - self.origin, end - self.origin
+            if packet.stream_index == stream.index:
+                if self._format == "avi":  # it has no display times, and FFmpeg's guesses run late
+                    packet.pts = packet.dts
+                yield packet
 
     def _needed_frames(self, wanted: Callable[[], float]) -> Iterator[av.VideoFrame]:
-        """Packets wait until one is past `wanted()`. If a keyframe comes first, they are never decoded."""
+        """Packets wait until one is past `wanted()`. If a fresh start comes first, they are never decoded."""
+        decoder = self.stream.codec_context
+        codec, extradata = decoder.name, decoder.extradata
         pending: list[Any] = []
-        pending_bytes = 0
+        pending_bytes, pending_parameters = 0, False
         for packet in self._packets(self.stream):
             exact = self._format in _EXACT_KEYFRAMES and packet.pts is not None
             early = exact and self._seconds(packet) <= wanted()
-            if early and pending and packet.is_keyframe and not packet.is_discard:
-                pending, pending_bytes = [], 0
-                self.stream.codec_context.flush_buffers()
+            if early and packet.is_keyframe:
+                keyframe = read_keyframe(packet, codec, extradata)
+                fresh = keyframe.complete and (keyframe.has_parameters or not pending_parameters)
+                if fresh and pending and not packet.is_discard:
+                    pending, pending_bytes = [], 0
+                    decoder.flush_buffers()
+                pending_parameters |= keyframe.has_parameters
             pending.append(packet)
             pending_bytes += packet.size + 1024  # with the objects around the data
             if not early or pending_bytes > _PENDING_BYTES:
                 for waiting in pending:
                     yield from self._decode(self.stream, waiting)
-                pending, pending_bytes = [], 0
+                pending, pending_bytes, pending_parameters = [], 0, False
         for waiting in (*pending, None):
             yield from self._decode(self.stream, waiting)
 
@@ -206,32 +214,77 @@ class VideoFile:
         try:
             return list(stream.codec_context.decode(packet))
         except av.FFmpegError:
-            self.damaged_packets += self.end > 0  # a recording may well begin between keyframes
+            self._damaged_packets += self.end > 0  # a recording may well begin between keyframes
             return []
 
     def _frames(self, wanted: Callable[[], float]) -> Iterator[tuple[float, av.VideoFrame]]:
         frames, base = self._needed_frames(wanted), float(self.stream.time_base)
-        latest = self._promised_duration() or math.inf
         for frame in _with_sorted_times(frames) if self._format == "avi" else frames:
             time = self.end if frame.pts is None else frame.pts * base - self.origin
-            if time - max(self.end, wanted()) > (_CLOCK_JUMP if time > latest else _LONGEST_STILL):
+            if self._is_stray(time, max(self.end, wanted())):
                 raise BrokenVideo(self.path, f"its timestamps jump from {self.end:.0f} s to {time:.0f} s")
             stated = 0 if frame.pts is None else (frame.duration or 0) * base
             self.end = max(self.end, time + (stated or float(1 / self.rate)))
             yield time, frame
 
-    def _promised_duration(self) -> float:
-        """0 where the header gives none, or only a guess."""
+    def _is_stray(self, time: float, before: float) -> bool:
+        return time - before > (_CLOCK_JUMP if time > (self._promised or math.inf) else _LONGEST_STILL)
+
+    def _with_sound(self, end: float) -> float:
+        """The last picture holds while the sound goes on. Sound that begins far later is on another clock."""
+        first, last = self._sound or (0, 0)
+        holds = first < end + _CLOCK_JUMP and last > end + _SLACK
+        return last if holds and not self._is_stray(last - _SLACK, end) else end
+
+    @functools.cached_property
+    def _promised(self) -> float:
+        """The duration in the header; 0 where it gives none, or only a guess."""
         if self._format in _EXACT_DURATION:
             return (self._container.duration or 0) / av.time_base
+        if self._format == "asf":
+            return asf_duration(self.path)
         return float(self.stream.frames * self.stream.time_base) if self._format == "avi" else 0
 
     def _require_whole(self) -> None:
-        promised = self._promised_duration()
-        if max(self._reached, self.end) < promised - max(1, 0.01 * promised, 2 / self.rate):
-            raise BrokenVideo(self.path, f"it is cut short, at {self.end:.1f} s of {promised:.1f} s")
-        if self.damaged_packets > max(2, 0.01 * self._decoded_packets):
-            raise BrokenVideo(self.path, f"{self.damaged_packets:,} of its frames cannot be decoded")
+        promised = self._promised
+        if max(self._reached, self.end) < promised - max(_SLACK, 0.01 * promised, 2 / self.rate):
+            reached = f"{self._with_sound(self.end):.1f} s"
+            if not is_complete(self.path, self._format):
+                raise BrokenVideo(self.path, f"it is cut short, at {reached} of {promised:.1f} s")
+            self.warnings.append(f"it ends at {reached}, though its header says {promised:.1f} s")
+        if self._damaged_packets > max(2, 0.01 * self._decoded_packets):
+            raise BrokenVideo(self.path, f"{self._damaged_packets:,} of its frames cannot be decoded")
+        if self._damaged_packets:
+            self.warnings.append(f"passed over {self._damaged_packets:,} damaged frames")
+
+
+def _open_container(path: str) -> Any:
+    if not os.path.isfile(path):
+        raise BrokenVideo(path, "not a regular file" if os.path.exists(path) else "no such file")
+    limits = {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
+    try:
+        return av.open(f"file:{path}", container_options=limits, metadata_errors="replace")
+    except av.FFmpegError as error:
+        reason = (
+            "permission denied" if isinstance(error, PermissionError) else "not a video, or a damaged one"
+        )
+        raise BrokenVideo(path, reason if os.path.getsize(path) else "the file is empty") from None
+
+
+def _film(path: str, container: Any) -> Any:
+    """The track that FFmpeg prefers, unless it holds only a cover or thumbnails."""
+    tracks = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+    if not tracks:
+        raise BrokenVideo(path, "it has no video stream")
+    if len(tracks) > 1:  # few headers count their frames
+        changes = {track.index: -1 for track in tracks}
+        with _open_container(path) as again:
+            indexes = (packet.stream_index for packet in _demux(again) if packet.stream_index in changes)
+            for index in itertools.islice(indexes, _PROBED_FRAMES):
+                changes[index] += 1
+        tracks = [track for track in tracks if 10 * changes[track.index] >= max(changes.values())] or tracks
+    best = container.streams.best("video")
+    return best if best in tracks else tracks[0]
 
 
 def _demux(container: Any) -> Iterator[Any]:

@@ -11,6 +11,7 @@ A video's record is renamed into place after its arrays are whole, and new array
 reader never sees half a video, and processes that write different videos share no file.
 """
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -18,6 +19,7 @@ import json
 import os
 import re
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from tokenize import TokenError
 from typing import Annotated, Any, NoReturn
@@ -29,7 +31,7 @@ from vtgfast.data.labels.naming import Names, is_absolute
 from vtgfast.utils.bounds import Count, NonNegativeFloat, PositiveFloat, PositiveInt
 from vtgfast.utils.errors import FeatureError, InputError
 from vtgfast.utils.paths import PathLike, walk_files
-from vtgfast.utils.stored import parse_record, require_version
+from vtgfast.utils.stored import DamagedError, parse_record, require_version
 
 FORMAT = "vtgfast-store"
 VERSION = 1
@@ -88,9 +90,10 @@ class Store:
     def __init__(self, folder: PathLike) -> None:
         self.folder = Path(folder)
         manifest, path = read_manifest(self.folder), self.folder / MANIFEST
-        self.encoding = parse_record(Encoding, manifest, path)
-        if not (self.encoding.fps > 0 and self.encoding.width > 0):
-            raise InputError(f"{path}: damaged ('fps' and 'width' must be above 0)")
+        with _advising_on_manifest():
+            self.encoding = parse_record(Encoding, manifest, path)
+            if not (self.encoding.fps > 0 and self.encoding.width > 0):
+                raise DamagedError(f"{path}: damaged ('fps' and 'width' must be above 0)")
         if is_gone(self.encoding.encoder) and isinstance(relative := manifest.get("encoder_relative"), str):
             beside = self.beside(relative)
             if os.path.isfile(os.path.join(beside, "config.json")):
@@ -220,11 +223,23 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     """Only `format` and `version` are looked at, since a later version may change all the rest."""
     if not is_store(folder):
         raise InputError(f"{folder}: not a feature store, as it has no {MANIFEST}")
-    manifest = _read_object(path := folder / MANIFEST)
-    if manifest.get("format") != FORMAT:
-        raise InputError(f"{path}: not written by vtgfast extract")
-    require_version(path, manifest, "version", VERSION)
+    with _advising_on_manifest():
+        manifest = _read_object(path := folder / MANIFEST)
+        if manifest.get("format") != FORMAT:
+            raise DamagedError(f"{path}: damaged, or not written by vtgfast extract")
+        require_version(path, manifest, "version", VERSION)
     return manifest
+
+
+@contextlib.contextmanager
+def _advising_on_manifest() -> Iterator[None]:
+    try:
+        yield
+    except DamagedError as error:
+        raise DamagedError(
+            f"{error}; to keep the features, extract any one video into a new folder with the same "
+            f"--encoder, --fps and --layers, and copy its {MANIFEST} over this one"
+        ) from None
 
 
 def read_video(path: Path) -> Video:
@@ -238,7 +253,7 @@ def _read_object(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: damaged ({error})") from None
+        raise DamagedError(f"{path}: damaged ({error})") from None
     if not isinstance(content, dict):
-        raise InputError(f"{path}: damaged (not a JSON object)")
+        raise DamagedError(f"{path}: damaged (not a JSON object)")
     return content

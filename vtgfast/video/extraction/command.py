@@ -157,6 +157,7 @@ def update(
         records.follow_encoder(store, encoder.name)
         for source, video in plan.moved.items():
             videos[source.given] = records.relink(store, video, source)
+        writing.drop_stale_rows(store, [*plan.copied, *(job.source for job in plan.jobs)])
         for source, (origin, video) in plan.copied.items():
             videos[source.given] = writing.copy_video(store, source, origin, video)
             result.extracted.append(source.given)
@@ -170,8 +171,7 @@ def update(
                     result.extracted.append(job.source.given)
                     result.frames += outcome.frames - job.first
         records.delete_superseded(store, videos.values())
-        for file in result.skipped:
-            records.drop_rows(store, absolute(file))
+        records.drop_rows(store, map(absolute, result.skipped))
     except OSError as error:  # those of reading a video have become reasons to skip it
         raise InputError(
             f"{folder}: cannot write ({error.strerror or error}); what is stored is kept, and the same "

@@ -91,8 +91,8 @@ class Pipeline:
                 repeats.append(count)
         if pictures:
             yield _Batch(np.stack(pictures), repeats)
-        if video.damaged_packets:
-            log.warning("%s: passed over %d damaged frames", source.given, video.damaged_packets)
+        for warning in video.warnings:
+            log.warning("%s: %s", source.given, warning)
         digest = source.digest()
         if SourceFile.of(source.given) != source:
             raise BrokenVideo(source.given, "it changed while it was read")

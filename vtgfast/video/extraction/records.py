@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -110,7 +110,7 @@ def delete(store: Store, videos: Iterable[Video]) -> None:
     for video in (videos := list(videos)):
         with lock_video(store, video.source):
             store.record_path(video.source).unlink(missing_ok=True)
-            drop_rows(store, video.source)
+    drop_rows(store, (video.source for video in videos))
     sync_folder(store.folder / "videos")
     in_use = {video.array for video in all_stored(store)}  # an interrupted `relink` leaves two records
     for video in videos:
@@ -133,10 +133,13 @@ def delete_superseded(store: Store, current: Iterable[Video]) -> None:
         delete(store, old)
 
 
-def drop_rows(store: Store, path: str, keep: Iterable[Path] = ()) -> None:
-    """Delete the unfinished rows of the video at `path`."""
-    for rows in set((store.folder / WORK).glob(f"{key_of(path)}.*.rows")) - set(keep):
-        rows.unlink(missing_ok=True)
+def drop_rows(store: Store, paths: Iterable[str], keep: Container[Path] = ()) -> None:
+    """Delete the unfinished rows of the videos at `paths`. It lists every lock, so give it all at once."""
+    by_key = {key_of(path): path for path in paths}
+    for rows in (store.folder / WORK).glob("*.rows") if by_key else ():
+        if (path := by_key.get(rows.name.partition(".")[0])) and rows not in keep:
+            with lock_video(store, path):
+                rows.unlink(missing_ok=True)
 
 
 def lock_video(store: Store, path: str) -> FileLock:

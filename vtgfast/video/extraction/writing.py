@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
@@ -27,6 +27,12 @@ def resumable_rows(store: Store, source: SourceFile) -> int:
             return 0
         counts.append(len(rows) if rows.shape[1:] == row else 0)
     return min(counts)
+
+
+def drop_stale_rows(store: Store, sources: Sequence[SourceFile]) -> None:
+    """Delete the rows that interrupted runs have left of these files as they used to be."""
+    current = {_rows_path(store, source, kind) for source in sources for kind in store.encoding.row_shapes}
+    records.drop_rows(store, (source.path for source in sources), keep=current)
 
 
 class VideoWriter:
@@ -104,7 +110,6 @@ def writing_video(store: Store, source: SourceFile, first: int) -> Iterator[Vide
         if first and resumable_rows(store, source) < first:
             yield None
             return
-        records.drop_rows(store, source.path, keep=paths.values())
         writer = None
         try:
             with contextlib.ExitStack() as stack:
