@@ -1,4 +1,5 @@
 import os
+import re
 import struct
 from fractions import Fraction
 
@@ -6,12 +7,16 @@ import numpy as np
 import pytest
 
 from tests.support.videos import av, number_of, numbered, write_video
+from tests.video.recordings import INTRA_REFRESH, Track, drifting, record, rewrite
+from vtgfast.video.clips import write_clip
 from vtgfast.video.decoding import BrokenVideo, open_video
 from vtgfast.video.frames import FrameConverter
 
 CONTAINERS = {
     "a.mp4": {},
     "open-gop.mp4": {"options": {"x264-params": "open-gop=1:b-adapt=0:bframes=3"}},
+    "intra-refresh.mp4": {"options": INTRA_REFRESH},
+    "intra-refresh.ts": {"options": INTRA_REFRESH},
     "fragments.mp4": {"muxer": {"movflags": "frag_keyframe+empty_moov+delay_moov"}},
     "hevc.mov": {"codec": "libx265", "pix_fmt": "yuv420p10le", "options": {"x265-params": "log-level=none"}},
     "a.mkv": {},
@@ -65,20 +70,144 @@ def test_a_variable_rate_and_a_late_start(tmp_path, suffix, offset):
 
 
 def test_time_starts_with_the_sound_if_that_comes_first(tmp_path):
-    path = write_video(tmp_path / "a.mp4", numbered(30), 2 + np.arange(30) / 10, sound=(0, 9, 0))
+    path = write_video(tmp_path / "a.mp4", numbered(30), 2 + np.arange(30) / 10, sound=(0, 5, 0))
     assert sampled(path, 1) == ([0, 0, 5, 15, 25], pytest.approx(5))
 
 
-def test_recordings_joined_byte_by_byte(tmp_path):
-    first, second = (write_video(tmp_path / f"{i}.ts", numbered(60)[i : i + 30]) for i in (0, 30))
-    (tmp_path / "joined.ts").write_bytes(first.read_bytes() + second.read_bytes())
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".ts", ".flv", ".avi"])
+@pytest.mark.parametrize(("sound_end", "duration"), [(3.4, 3), (29.8, 29.8)])
+def test_the_last_picture_holds_while_the_sound_goes_on(tmp_path, suffix, sound_end, duration):
+    path = record(tmp_path / f"a{suffix}", Track(numbered(30), options={"bf": "0"}), sound=(0, sound_end))
+    numbers, end = sampled(path, 1)
+    assert (numbers[3:30], end) == ([29] * (len(numbers) - 3), pytest.approx(duration, abs=0.1))
+    with open_video(str(path)) as video:
+        assert video.estimate_duration() > duration - 0.1
+    with open_video(str(path)) as video:
+        assert [number_of(frame) for _, frame in video.between(20, 25)] == [29]
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [(".ts", "libx264"), (".m2ts", "mpeg2video")])
+@pytest.mark.parametrize(("pause", "sound"), [(30, None), (30, (0, 36)), (1200, None)])
+def test_a_pause_in_a_broadcast_is_kept(tmp_path, suffix, codec, pause, sound):
+    slots = np.r_[:30, 30 + 10 * pause : 60 + 10 * pause]
+    path = record(tmp_path / f"a{suffix}", Track(numbered(60), slots, codec=codec), sound=sound)
+    numbers, end = sampled(path, 1)
+    assert numbers[3:-4] == [29] * (len(numbers) - 7)
+    assert (numbers[-1] > 50, end) == (True, pytest.approx(pause + 6, abs=0.1))
+
+
+@pytest.mark.parametrize("starts", [(0, 0), (500, 20), (0, 20_000)])
+def test_recordings_joined_byte_by_byte(tmp_path, starts):
+    parts = (
+        record(tmp_path / f"{i}.ts", Track(numbered(60)[i : i + 30], 10 * start + np.arange(30)))
+        for i, start in zip((0, 30), 1 + np.array(starts), strict=True)
+    )
+    (tmp_path / "joined.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
     assert sampled(tmp_path / "joined.ts", 1) == ([5, 15, 25, 35, 45, 55], pytest.approx(6))
 
 
-def test_a_low_rate_leaves_most_frames_undecoded(tmp_path):
-    with open_video(str(write_video(tmp_path / "a.mp4", numbered(600)))) as video:
+def test_picture_and_sound_cross_a_join_together(tmp_path):
+    first, second = (
+        record(tmp_path / f"{i}.ts", Track(numbered(60)[i : i + 30], options={"bf": "0"}), sound=(0, end))
+        for i, end in ((0, 8), (30, 3))
+    )
+    (tmp_path / "joined.ts").write_bytes(first.read_bytes() + second.read_bytes())
+    numbers, end = sampled(tmp_path / "joined.ts", 1)
+    assert (numbers[3:8], end) == ([29] * 5, pytest.approx(11, abs=0.1))
+    assert numbers[8:11] == pytest.approx([35, 45, 55], abs=1)
+
+
+@pytest.mark.parametrize("bit", [0x02, 0x40])  # 93 s and 50 minutes
+def test_one_wrong_timestamp_in_a_broadcast_moves_nothing(tmp_path, bit):
+    path = record(tmp_path / "a.ts", Track(numbered(60), options={"bf": "0"}))
+    content = bytearray(path.read_bytes())
+    header = [found.start() for found in re.finditer(b"\0\0\1\xe0", content)][22]
+    content[header + 10] ^= bit
+    path.write_bytes(content)
+    assert sampled(path, 1) == ([5, 15, 25, 35, 45, 55], pytest.approx(6))
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.ts", "open-gop.mp4", "open-gop.ts", "hevc.mov"])
+def test_a_low_rate_leaves_most_frames_undecoded(tmp_path, name):
+    path = write_video(tmp_path / name, numbered(600), **CONTAINERS[name.replace(".ts", ".mp4")])
+    with open_video(str(path)) as video:
         assert [number_of(frame) for frame, _ in video.sample(0.05)] == [100, 300, 500]
         assert video._decoded_packets < 100
+
+
+def test_a_cut_with_intra_refresh_is_exact_and_decodes_only_what_is_near(tmp_path):
+    path = record(tmp_path / "a.mp4", Track(drifting(600), options=INTRA_REFRESH | {"g": "12"}))
+    with av.open(str(path)) as container:
+        every = [frame.to_ndarray() for frame in container.decode(video=0)]
+    for index in range(400, 600, 7):
+        with open_video(str(path)) as video:
+            assert np.array_equal(next(video.between(index / 10, 60))[1].to_ndarray(), every[index])
+            assert video._decoded_packets < 350
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".mkv", ".mov"])
+@pytest.mark.parametrize("stills", [1, 4])
+def test_a_track_of_stills_is_not_the_film(tmp_path, suffix, stills):
+    cover = Track(np.zeros((stills, 128, 384, 3), np.uint8), codec="mjpeg")
+    assert sampled(record(tmp_path / f"a{suffix}", cover, Track(numbered(40))), 1)[0] == [5, 15, 25, 35]
+
+
+def test_of_two_films_the_default_one_is_read(tmp_path):
+    path = record(tmp_path / "a.mp4", Track(numbered(20)), Track(numbered(160)[100:], rate=30))
+    assert sampled(path, 1)[0] == [5, 15]
+
+
+def turned_midway(tmp_path, name, first, second):
+    """A square on grey, whose picture changes size at 3 s. Only there does the stream state its size."""
+    parts = []
+    for start, shape in ((0, first), (30, second)):
+        pictures = np.full((60 if start else 30, *shape, 3), 128, np.uint8)
+        pictures[:, 16:48, 16:48] = 255
+        track = Track(pictures, start + np.arange(len(pictures)), options={"bf": "0"})
+        parts.append(record(tmp_path / "part.ts", track).read_bytes())
+    (tmp_path / "joined.ts").write_bytes(b"".join(parts))
+
+    def without_parameters(number, packet):
+        if packet.is_keyframe and number not in (0, 30):
+            bare = av.Packet(bytes(packet)[bytes(packet).index(b"\0\0\1\x65") :])
+            for field in ("pts", "dts", "time_base", "duration", "is_keyframe"):
+                setattr(bare, field, getattr(packet, field))
+            return bare
+
+    return str(rewrite(tmp_path / "joined.ts", tmp_path / name, without_parameters))
+
+
+@pytest.mark.parametrize("name", ["a.mkv", "a.mp4"])
+def test_passing_over_packets_misses_no_change_of_size(tmp_path, name):
+    path = turned_midway(tmp_path, name, (160, 96), (96, 160))
+    with open_video(path) as video:
+        assert [(frame.height, frame.width) for frame, _ in video.sample(0.08)] == [(96, 160)]
+    with open_video(path) as video:
+        assert [(frame.height, frame.width) for _, frame in video.between(7, 7.1)] == [(96, 160)]
+
+
+@pytest.mark.parametrize(
+    ("second", "side", "bars"), [((96, 160), 19, 0.64), ((160, 50), 32, 0.48), ((320, 192), 16, 0)]
+)
+def test_a_clip_keeps_the_shape_of_a_picture_that_changes_size(tmp_path, second, side, bars):
+    with open(tmp_path / "clip.mp4", "wb") as file:
+        write_clip(file, turned_midway(tmp_path, "a.mkv", (160, 96), second), 2, 4)
+    with av.open(str(tmp_path / "clip.mp4")) as container:
+        *_, last = (frame.to_ndarray(format="rgb24") for frame in container.decode(video=0))
+    white = last.min(2) > 200
+    assert last.shape == (160, 96, 3)
+    assert (white.any(1).sum(), white.any(0).sum()) == pytest.approx((side, side), abs=1)
+    assert (last.max(2) < 30).mean() == pytest.approx(bars, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("matrix", "full_range", "red"),
+    [(1, False, (63, 102, 240)), (6, False, (81, 90, 240)), (1, True, (54, 99, 255))],
+)
+def test_colours_follow_the_matrix_and_range_that_the_video_states(matrix, full_range, red):
+    frame = av.VideoFrame.from_ndarray(np.repeat(np.uint8(red), (256, 64, 64)).reshape(24, 16), "yuv420p")
+    frame.colorspace, frame.color_range = matrix, 1 + full_range
+    assert FrameConverter(1).to_rgb(frame, 8, 8)[4, 4].tolist() == pytest.approx([255, 0, 0], abs=3)
 
 
 @pytest.mark.parametrize("mirror", [False, True])
@@ -99,13 +228,67 @@ def test_wide_pixels(tmp_path):
         assert FrameConverter(video.pixel_aspect).shape(next(video.sample(1))[0]) == (32, 192)
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.avi"])
+STATING_A_LENGTH = {
+    "a.mp4": "libx264",
+    "a.mkv": "libx264",
+    "a.webm": "libvpx",
+    "a.avi": "libx264",
+    "a.flv": "flv",
+    "a.wmv": "wmv2",
+    "a.mxf": "mpeg2video",
+}
+
+
+def write_noise(path):
+    """Of six seconds."""
+    noise = np.random.default_rng(0).integers(0, 255, (150, 32, 32, 3), np.uint8)
+    muxer = {"movflags": "faststart"} if path.suffix == ".mp4" else {}
+    return record(path, Track(noise, rate=25, codec=STATING_A_LENGTH[path.name]), muxer=muxer)
+
+
+@pytest.mark.parametrize("name", STATING_A_LENGTH)
 def test_a_truncated_download_is_broken(tmp_path, name):
-    noise = np.random.default_rng(0).integers(0, 255, (60, 32, 32, 3), np.uint8)
-    path = write_video(tmp_path / name, noise, muxer={"movflags": "faststart"} if name == "a.mp4" else {})
+    path = write_noise(tmp_path / name)
+    with open_video(str(path)) as video:
+        assert (sum(count for _, count in video.sample(1)), video.warnings) == (6, [])
     os.truncate(path, path.stat().st_size // 2)
     with pytest.raises(BrokenVideo, match=r"cut short, at \d\.\d s of 6\.0 s"):
         sampled(path, 1)
+
+
+@pytest.mark.parametrize("name", STATING_A_LENGTH)
+def test_a_download_that_is_half_zeros_is_broken(tmp_path, name):
+    size = (path := write_noise(tmp_path / name)).stat().st_size
+    os.truncate(path, size // 2)
+    os.truncate(path, size)
+    with pytest.raises(BrokenVideo, match=r"cut short|cannot be decoded"):
+        sampled(path, 1)
+
+
+def test_a_cut_between_two_clusters_is_still_a_cut(tmp_path):
+    path = write_noise(tmp_path / "a.mkv")
+    os.truncate(path, [found.start() for found in re.finditer(b"\x1f\x43\xb6\x75", path.read_bytes())][2])
+    with pytest.raises(BrokenVideo, match="cut short"):
+        sampled(path, 1)
+
+
+@pytest.mark.parametrize("stated", [7.4, 44])
+@pytest.mark.parametrize(
+    ("name", "field"),
+    [
+        ("a.mkv", lambda seconds: struct.pack(">d", 1000 * seconds)),
+        ("a.webm", lambda seconds: struct.pack(">d", 1000 * seconds)),
+        ("a.flv", lambda seconds: struct.pack(">d", seconds)),
+        ("a.avi", lambda seconds: struct.pack("<4I", 1, 25, 0, int(25 * seconds))),
+        ("a.wmv", lambda seconds: struct.pack("<Q", round(1e7 * (seconds + 3.1)))),
+    ],
+)
+def test_a_whole_file_whose_header_overstates_is_read_with_a_warning(tmp_path, name, field, stated):
+    path = write_noise(tmp_path / name)
+    path.write_bytes(path.read_bytes().replace(field(6), field(stated), 1))
+    with open_video(str(path)) as video:
+        assert sum(count for _, count in video.sample(1)) == 6
+    assert video.warnings == [f"it ends at 6.0 s, though its header says {stated:.1f} s"]
 
 
 def test_a_video_with_its_middle_overwritten_is_broken(tmp_path):

@@ -1,3 +1,4 @@
+import collections
 import errno
 import importlib.util
 import itertools
@@ -18,12 +19,13 @@ import torch
 from tests.support.videos import numbered, write_colours, write_video
 from vtgfast.cli import main
 from vtgfast.data import InputError
-from vtgfast.data.features.store import Store
+from vtgfast.data.features.store import Store, key_of
 from vtgfast.video import extract, remove
 from vtgfast.video.encoders import open_encoder
 from vtgfast.video.encoders.clip import ClipEncoder
 from vtgfast.video.extraction import writing
 from vtgfast.video.extraction.command import update
+from vtgfast.video.paths import video_files
 
 
 @pytest.fixture
@@ -167,6 +169,76 @@ def test_odd_names(tmp_path, clip, capsys):
     assert main(["find", "a red screen", store, "--top", "9", "--cut", str(clips)]) == 0
     assert len(capsys.readouterr().out.splitlines()) == 2 + 6
     assert len(os.listdir(clips)) == 6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse this name")
+def test_no_message_holds_a_names_control_characters(tmp_path, clip, call, capsys):
+    name, shown = "a\x1b[2J\r\n\u202eb.mp4", r"a\x1b[2J\r\n\u202eb.mp4"
+    (tmp_path / name).write_text("no video")
+    options = "--out", tmp_path / "s", "--encoder", clip
+    assert shown in call("extract", tmp_path / name, *options, status=1)[1]
+    assert shown in call("extract", tmp_path / "absent" / name, *options, status=2)[1]
+    with pytest.raises(SystemExit):
+        main(["info", name])
+    assert shown in capsys.readouterr().err
+
+
+def test_bins_and_previews_are_passed_over_unless_they_are_named(tmp_path):
+    systems = ["@eaDir/a.mp4", "x/#recycle/y", "@Recycle", "$Recycle.Bin/S-1-5", "#snapshot", "lost+found"]
+    for folder in (*systems, "@channel", "recycle", "#recycled"):
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "b.mp4").touch()
+    own = [str(tmp_path / folder / "b.mp4") for folder in ("#recycled", "@channel", "recycle")]
+    assert video_files([str(tmp_path)]) == own
+    assert video_files([str(tmp_path / "x/#recycle")]) == [str(tmp_path / "x/#recycle/y/b.mp4")]
+
+
+def test_the_work_for_a_video_does_not_grow_with_the_store(tmp_path, clip, monkeypatch):
+    """All the files are of one size, as a dashboard camera's are."""
+    film, calls = write_colours(tmp_path / "a.mp4", ("red", 1)).read_bytes(), collections.Counter()
+
+    def counting(real):
+        return lambda *given, **options: calls.update([count]) or real(*given, **options)
+
+    def entries(folder="."):
+        calls[count] += len(os.listdir(folder))
+        return scandir(folder)
+
+    scandir, encoder = os.scandir, open_encoder(clip, torch.device("cpu"))
+    monkeypatch.setattr(os, "scandir", entries)
+    monkeypatch.setattr(os, "stat", counting(os.stat))
+    for count in (6, 60):
+        (folder := tmp_path / str(count)).mkdir()
+        for number in range(count):
+            (folder / f"{number}.mp4").write_bytes(film + b"\0\0\0\x0cfree%4d" % number)
+        files = video_files([str(folder)])
+        for half in (files[::2], files[1::2]):
+            assert len(update(tmp_path / f"s{count}", half, encoder, 1, 0)[0].extracted) == count // 2
+        assert len(remove(folder, tmp_path / f"s{count}")) == count
+    assert calls[60] < 10.5 * calls[6]
+
+
+def test_unfinished_rows_go_when_their_video_changes_or_is_removed(tmp_path, videos, clip):
+    extract(videos, out := tmp_path / "s", encoder=clip)
+    changed, removed, other = (videos / name for name in ("a/x.mp4", "b/x.mp4", "Y z.MKV"))
+    rows = {path: out / f".work/{key_of(str(path))}.old.pooled.rows" for path in (changed, removed, other)}
+    for path in rows.values():
+        path.touch()
+    extract(write_colours(changed, ("white", 1)), out)
+    remove(removed, out)
+    assert loose_files(out) == [rows[other]]
+
+
+@pytest.mark.parametrize(
+    "content", ["", '{"format": "vtg', "[]", "{}", '{"format": "vtgfast-store", "version": 1}']
+)
+def test_a_damaged_manifest_says_how_to_keep_the_features(tmp_path, videos, clip, call, content):
+    extract(videos, out := tmp_path / "s", encoder=clip)
+    (out / "store.json").write_text(content)
+    assert "copy its store.json over" in call("extract", videos, "--out", out, status=2)[1]
+    extract(videos / "a/x.mp4", tmp_path / "new", encoder=clip)
+    shutil.copy(tmp_path / "new/store.json", out)
+    assert len(extract(videos, out).unchanged) == 3
 
 
 def test_damage_to_a_store_is_named_and_mended(tmp_path, videos, clip):

@@ -252,6 +252,20 @@ def test_cut_saves_each_moment(tmp_path, videos, clip, call):
     assert len(os.listdir(tmp_path / "clips")) == 4
 
 
+def test_no_output_replaces_a_video_that_is_searched(tmp_path, clip, call):
+    film = write_colours(tmp_path / "v/a.mp4", ("grey", 2), ("red", 2), ("grey", 2))
+    search = "find", "a red screen", "--encoder", clip, "--top", 1
+    call(*search, film, "--cut", film.parent)
+    (other,) = set(film.parent.iterdir()) - {film}
+    before = write_colours(other, ("blue", 3)).read_bytes()
+    (tmp_path / "page.html").symlink_to(other)
+    call("extract", film.parent, "--out", tmp_path / "s", "--encoder", clip)
+    for given in (film.parent, tmp_path / "s"):
+        for option, output in (("--cut", film.parent), ("--report", tmp_path / "page.html")):
+            assert f"{option} would overwrite" in call(*search, given, option, output, status=2)[1]
+    assert other.read_bytes() == before
+
+
 @pytest.mark.parametrize(("name", "offset", "turns"), [("a.mp4", 0, 1), ("a.mkv", 20, 0), ("a.ts", 20, 0)])
 def test_a_clip_is_exact_upright_and_in_step_with_its_sound(tmp_path, name, offset, turns):
     pictures, times = np.rot90(numbered(80), -turns, (1, 2)), offset + np.arange(80) / 10

@@ -144,13 +144,17 @@ class VideoFile:
                 time += frame.samples / frame.sample_rate
 
     def _frames_from(self, start: float) -> Iterator[tuple[float, av.VideoFrame]]:
-        """From a frame no later than `start`, unless the picture begins after it."""
-        lead = 1.0
+        """From a frame that can be trusted and is no later than `start`, or else from the file's first."""
+        lead, refreshed = 1.0, set()
         while start > 2 and self._seek(start - lead) and lead < start:
             frames = self._frames(lambda: start)
-            # With intra refresh, the first whole picture comes well after the keyframe.
-            if (first := next(frames, None)) and first[0] <= start + _TICK:
-                return itertools.chain([first], frames)
+            time, first = next(frames, (math.inf, None))
+            # It is corrupt if the seek has passed a change of size.
+            if first is not None and time <= start + _TICK and not first.is_corrupt:
+                refreshed.add(time)
+                # One sweep of intra refresh may leave smears, which a second clears.
+                if first.key_frame or len(refreshed) > 1:
+                    return itertools.chain([(time, first)], frames)
             lead *= 4
         return self._frames(lambda: start)
 
@@ -218,13 +222,17 @@ class VideoFile:
             return []
 
     def _frames(self, wanted: Callable[[], float]) -> Iterator[tuple[float, av.VideoFrame]]:
-        frames, base = self._needed_frames(wanted), float(self.stream.time_base)
+        frames, base, usual = self._needed_frames(wanted), float(self.stream.time_base), float(1 / self.rate)
+        # MP4 gives durations in the order of decoding, so a pause's may land on a later frame.
+        track_end = math.inf
+        if self._format == "mov" and self.stream.duration:
+            track_end = ((self.stream.start_time or 0) + self.stream.duration) * base - self.origin
         for frame in _with_sorted_times(frames) if self._format == "avi" else frames:
             time = self.end if frame.pts is None else frame.pts * base - self.origin
             if self._is_stray(time, max(self.end, wanted())):
                 raise BrokenVideo(self.path, f"its timestamps jump from {self.end:.0f} s to {time:.0f} s")
             stated = 0 if frame.pts is None else (frame.duration or 0) * base
-            self.end = max(self.end, time + (stated or float(1 / self.rate)))
+            self.end = max(self.end, time + min(stated or usual, max(track_end - time, usual)))
             yield time, frame
 
     def _is_stray(self, time: float, before: float) -> bool:
@@ -241,9 +249,9 @@ class VideoFile:
         """The duration in the header; 0 where it gives none, or only a guess."""
         if self._format in _EXACT_DURATION:
             return (self._container.duration or 0) / av.time_base
-        if self._format == "asf":
-            return asf_duration(self.path)
-        return float(self.stream.frames * self.stream.time_base) if self._format == "avi" else 0
+        if self._format == "avi":
+            return max(float(track.frames * track.time_base) for track in (self.stream, self.audio) if track)
+        return asf_duration(self.path) if self._format == "asf" else 0
 
     def _require_whole(self) -> None:
         promised = self._promised

@@ -93,7 +93,7 @@ class Pipeline:
             yield _Batch(np.stack(pictures), repeats)
         for warning in video.warnings:
             log.warning("%s: %s", source.given, warning)
-        digest = source.digest()
+        digest = source.digest
         if SourceFile.of(source.given) != source:
             raise BrokenVideo(source.given, "it changed while it was read")
         yield _End(round(video.end, 6), digest)

@@ -24,21 +24,21 @@ class MovedVideos:
         self._store, self._files = store, files
 
     @functools.cached_property
-    def _by_size(self) -> dict[int, dict[Video, str]]:
-        """With each one's place now. A file that is being extracted keeps its own record."""
-        given, table = set(map(absolute, self._files)), defaultdict[int, dict[Video, str]](dict)
+    def _by_size(self) -> dict[int, dict[str, dict[Video, str]]]:
+        """Then by digest, with each one's place now. A file that is being extracted keeps its own record."""
+        given, table = set(map(absolute, self._files)), defaultdict[int, dict[str, dict[Video, str]]](dict)
         for video in records.all_stored(self._store):
-            own = video.source in given
-            table[video.size][video] = video.source if own else self._store.locate(video)
+            place = video.source if video.source in given else self._store.locate(video)
+            table[video.size].setdefault(video.digest, {})[video] = place
         return table
 
     def take(self, source: SourceFile) -> Video | None:
-        alike = self._by_size[source.size]
+        by_digest = self._by_size[source.size]
+        alike = by_digest.get(source.digest, {}) if by_digest else {}
         free = [v for v, at in alike.items() if not os.path.exists(at) or os.path.samefile(at, source.path)]
-        digest = source.digest() if free else None
         # Of identical files, each takes the record whose path ends most like its own.
         for video in sorted(free, key=lambda video: -_shared_ending(video.source, source.path)):
-            if video.digest == digest and records.is_whole(self._store, video):
+            if records.is_whole(self._store, video):
                 del alike[video]
                 return video
         return None
@@ -56,20 +56,21 @@ class StoredCopies:
         ]
 
     @functools.cached_property
-    def _by_size(self) -> dict[int, list[tuple[Store, Video]]]:
-        given, table = set(map(absolute, self._files)), defaultdict(list)
+    def _stored(self) -> dict[int, dict[object, list[tuple[Store, Video]]]]:
+        """By size, and then both by digest and by path and time, which spare reading the file."""
+        given, table = set(map(absolute, self._files)), defaultdict[int, dict](lambda: defaultdict(list))
         for store in self._stores:
             for video in records.all_stored(store):
                 # If its own file has changed, this extraction will delete its rows.
                 with contextlib.suppress(OSError):
                     if video.source not in given or SourceFile.of(video.source).matches(video):
-                        table[video.size].append((store, video))
+                        for key in (video.digest, (video.source, video.modified_ns)):
+                            table[video.size][key].append((store, video))
         return table
 
     def find(self, source: SourceFile) -> tuple[Store, Video] | None:
-        digest = functools.cache(source.digest)
-        for store, video in self._by_size.get(source.size, ()):
-            if (video.source == source.path and source.matches(video)) or video.digest == digest():
+        if alike := self._stored.get(source.size):
+            for store, video in alike[source.path, source.modified_ns] or alike[source.digest]:
                 with contextlib.suppress(InputError):  # damaged, so the file is encoded after all
                     for kind in self._encoding.row_shapes:
                         store.verify(kind, video)

@@ -1,6 +1,7 @@
 """A video file's identity: where it is, and whether it has changed."""
 
 import dataclasses
+import functools
 import hashlib
 import os
 
@@ -26,6 +27,7 @@ class SourceFile:
     def array(self) -> str:
         return f"{plain_stem(self.path)}-{key_of(f'{self.path} {self.size} {self.modified_ns}')}"
 
+    @functools.cached_property
     def digest(self) -> str:
         digest = hashlib.sha256()
         with open(self.path, "rb") as file:

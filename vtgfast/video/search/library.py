@@ -21,7 +21,13 @@ from vtgfast.video.encoders.interface import Encoder
 from vtgfast.video.extra import require_extra
 from vtgfast.video.extraction.command import DEFAULT_FPS, check_sampling, update
 from vtgfast.video.paths import cache_folder, video_files
-from vtgfast.video.search.checks import check_options, check_query, check_stores, warn_if_stale
+from vtgfast.video.search.checks import (
+    check_not_read,
+    check_options,
+    check_query,
+    check_stores,
+    warn_if_stale,
+)
 from vtgfast.video.search.example import read_example
 from vtgfast.video.search.index import VideoIndex, index_store, narrowed
 from vtgfast.video.search.moments import Hit, Moment, Search
@@ -146,6 +152,7 @@ class Library:
         """
         check_query(query, image)
         check_options(top, min_score, max_length, report, cut)
+        check_not_read("--report", each_path(report), self._inputs(image))
         start_search = self._prepare(query, image, max_length)
         if only is None:
             indexes = self._indexes
@@ -169,6 +176,8 @@ class Library:
         if report is not None or cut is not None:
             from vtgfast.video.search import results
 
+            if cut is not None:
+                check_not_read("--cut", results.clip_paths(Path(cut), moments), self._inputs(image))
             if report is not None:
                 method = f"the run {self._run.folder}" if self._run else self._encoder.name
                 timelines = {name: Timeline(seconds, *curve()) for name, (seconds, curve) in curves.items()}
@@ -178,6 +187,11 @@ class Library:
             if cut is not None:
                 self.skipped |= results.save_clips(Path(cut), moments)
         return moments
+
+    def _inputs(self, image: PathLike | None) -> Iterator[PathLike | None]:
+        yield from (image, self._text, *self._files)
+        for store in self._stores:
+            yield from map(store.locate, store.videos.values())
 
     def _check_run(self, run: LoadedRun) -> None:
         """All that needs no encoder, before any video is extracted in vain."""

@@ -29,11 +29,18 @@ _PREVIEW_SIDE = 480
 _PREVIEW_CRF = 30
 
 
+def clip_paths(folder: Path, moments: Sequence[Moment]) -> list[Path]:
+    return [
+        folder / f"{rank:02}_{plain_stem(moment.video)}_{moment.start:.1f}-{moment.end:.1f}.mp4"
+        for rank, moment in enumerate(moments, 1)
+    ]
+
+
 def save_clips(folder: Path, moments: Sequence[Moment]) -> dict[str, str]:
     """Save each moment in `folder`. Returns the videos that could not be cut, with the reason."""
     failed, saved = {}, set()
-    for rank, moment in enumerate(tqdm(moments, "cutting", leave=False, disable=None, delay=1), 1):
-        path = folder / f"{rank:02}_{plain_stem(moment.video)}_{moment.start:.1f}-{moment.end:.1f}.mp4"
+    progress = tqdm(moments, "cutting", leave=False, disable=None, delay=1)
+    for rank, (moment, path) in enumerate(zip(progress, clip_paths(folder, moments), strict=True), 1):
         try:
             with replacing(path) as partial, open(partial, "wb") as file:
                 write_clip(file, moment.video, moment.start, moment.end)
