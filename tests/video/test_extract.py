@@ -1,5 +1,6 @@
 import collections
 import errno
+import importlib.metadata
 import importlib.util
 import itertools
 import json
@@ -451,6 +452,11 @@ def test_without_the_extra_the_commands_say_how_to_install_it(videos, call, monk
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "av" else find_spec(name))
     for arguments in (("extract", videos, "--out", "s"), ("find", "a car", videos)):
         assert 'pip install ".[video]"' in call(*arguments, status=2)[1]
+
+
+def test_a_pyav_that_gets_colours_wrong_is_refused(videos, call, monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "16.1.0")
+    assert "PyAV 17 or later, not 16.1.0" in call("find", "a car", videos, status=2)[1]
 
 
 @pytest.mark.full

@@ -168,7 +168,8 @@ class VideoFile:
         return False
 
     def _seconds(self, packet: Any) -> float:
-        return float(packet.pts * packet.time_base) - self.origin
+        base = packet.time_base
+        return packet.pts * base.numerator / base.denominator - self.origin
 
     def _packets(self, stream: Any) -> Iterator[Any]:
         """One stream's packets. The others' only tell how far the file goes."""
