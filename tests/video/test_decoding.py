@@ -117,12 +117,12 @@ def test_picture_and_sound_cross_a_join_together(tmp_path):
     assert numbers[8:11] == pytest.approx([35, 45, 55], abs=1)
 
 
-@pytest.mark.parametrize("bit", [0x02, 0x40])  # 93 s and 50 minutes
-def test_one_wrong_timestamp_in_a_broadcast_moves_nothing(tmp_path, bit):
+@pytest.mark.parametrize(("byte", "bit"), [(11, 0x10), (10, 0x02), (10, 0x40)])  # 3 s, 93 s, 50 minutes
+def test_one_wrong_timestamp_in_a_broadcast_moves_nothing(tmp_path, byte, bit):
     path = record(tmp_path / "a.ts", Track(numbered(60), options={"bf": "0"}))
     content = bytearray(path.read_bytes())
     header = [found.start() for found in re.finditer(b"\0\0\1\xe0", content)][22]
-    content[header + 10] ^= bit
+    content[header + byte] ^= bit
     path.write_bytes(content)
     assert sampled(path, 1) == ([5, 15, 25, 35, 45, 55], pytest.approx(6))
 

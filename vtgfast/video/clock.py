@@ -8,7 +8,7 @@ from typing import Any
 _SECOND = 90_000  # ticks, in every such stream
 _JITTER = _SECOND // 2
 _LONGEST_PAUSE = 3600 * _SECOND  # of picture and sound together
-_STRAY = 10 * _SECOND
+_LEAP = _SECOND
 _LOOKAHEAD = 64  # packets
 
 
@@ -21,7 +21,7 @@ def on_one_clock(packets: Iterable[Any], video_index: int, frame_seconds: float)
         if (stamp := packet.dts) is not None:
             index = packet.stream_index
             before, shift = stamps.get(index, stamp), shifts.get(index, newest_shift)
-            if abs(stamp - before) > _STRAY and _comes_back(packet, ahead, before):
+            if abs(stamp - before) > _LEAP and _comes_back(packet, ahead, before):
                 packet.pts = packet.dts = None
             else:
                 reached = stamp if reached is None else reached
@@ -42,8 +42,10 @@ def _comes_back(packet: Any, ahead: Iterable[Any], before: int) -> bool:
     """Whether the stream's next leap returns to `before`, so that this stamp is damage and no pause."""
     same = (other for other in (packet, *ahead) if other.stream_index == packet.stream_index)
     stamps = (other.dts for other in same if other.dts is not None)
-    landings = (after for stamp, after in itertools.pairwise(stamps) if abs(after - stamp) > _STRAY)
-    return any(0 <= landing - before < _STRAY for landing in itertools.islice(landings, 1))
+    for stamp, after in itertools.pairwise(stamps):
+        if abs(after - stamp) > _LEAP:
+            return 0 <= after - before < min(abs(packet.dts - before), abs(after - stamp))
+    return False
 
 
 def _with_lookahead(packets: Iterable[Any]) -> Iterator[tuple[Any, Iterable[Any]]]:
