@@ -90,6 +90,11 @@ def test_a_packed_store_gives_the_same_and_follows_changes(tmp_path, videos, cli
     monkeypatch.setattr(index, "PACKED_VIDEOS", 2)
     assert find("a red screen", store, top=20) == plain == find("a red screen", store, top=20)
     (pack,) = cache.glob("packs/*.npy")
+    for file in (pack, pack.with_suffix(".jsonl")):
+        whole = file.read_bytes()
+        file.write_bytes(whole[:-40] + bytes(32) + whole[-8:])
+        assert find("a red screen", store, top=20) == plain
+        assert file.read_bytes() == whole
     os.truncate(pack, 200)
     assert find("a red screen", store, top=20) == plain
     write_colours(videos / "blue.mp4", ("yellow", 3))

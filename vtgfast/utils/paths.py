@@ -1,6 +1,7 @@
 """Paths that users give, and the files under them."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -8,6 +9,13 @@ from vtgfast.utils.errors import InputError
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Sequence[PathLike] | None
+
+# Hidden ones, and the bins, snapshots and previews of a NAS, Windows, macOS or Linux.
+_SYSTEM_FOLDER = re.compile(
+    r"\..*|@eaDir|[#@]recycle|[#~]snapshot|@sharesnap|@tmp|@Recently-Snapshot|@Transcode|@__thumb|trashbox"
+    r"|\$RECYCLE\.BIN|RECYCLER|System Volume Information|__MACOSX|Network Trash Folder|lost\+found",
+    re.IGNORECASE | re.DOTALL,
+)
 
 
 def each_path(paths: PathLike | Iterable[PathLike] | None) -> list[str]:
@@ -25,7 +33,7 @@ def require_writable(out: PathLike, *inputs: Paths) -> None:
 
 
 def walk_files(top: PathLike, *, follow_links: bool = False, strict: bool = False) -> Iterator[str]:
-    """The files at any depth under `top`, in order, less hidden folders and the "._" files that macOS adds.
+    """The files at any depth under `top`, in order, less hidden and system folders, and macOS's "._" files.
 
     A folder that cannot be read is passed over, or with `strict` raises.
     """
@@ -40,7 +48,7 @@ def walk_files(top: PathLike, *, follow_links: bool = False, strict: bool = Fals
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        folders[:] = sorted(name for name in folders if not _SYSTEM_FOLDER.fullmatch(name))
         yield from (os.path.join(folder, name) for name in sorted(files) if not name.startswith("._"))
 
 

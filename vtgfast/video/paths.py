@@ -10,12 +10,6 @@ from vtgfast.utils.errors import InputError
 from vtgfast.utils.paths import walk_files
 
 _VIDEO_NAME = re.compile(rf"[^.].*\.({VIDEO_SUFFIXES})", re.IGNORECASE | re.DOTALL)
-# The bins, snapshots and previews of Synology, QNAP, Buffalo, NetApp, Windows, macOS and Linux.
-_SYSTEM_FOLDER = re.compile(
-    r"@eaDir|[#@]recycle|[#~]snapshot|@sharesnap|@tmp|@Recently-Snapshot|@Transcode|@__thumb|trashbox"
-    r"|\$RECYCLE\.BIN|RECYCLER|System Volume Information|__MACOSX|Network Trash Folder|lost\+found",
-    re.IGNORECASE,
-)
 _URL = re.compile(r"[A-Za-z][\w+.-]+://")
 
 
@@ -24,7 +18,7 @@ def video_files(paths: Sequence[str]) -> list[str]:
     found: dict[str, str] = {}
     for path in paths:
         if os.path.isdir(path):
-            if not (files := _videos_under(path)):
+            if not (files := list(filter(has_video_name, walk_files(path, follow_links=True, strict=True)))):
                 raise InputError(f"{path}: no videos in this folder; name a file whose suffix is unusual")
         elif os.path.isfile(path):
             files = [path]
@@ -37,11 +31,6 @@ def video_files(paths: Sequence[str]) -> list[str]:
         for file in files:
             found.setdefault(os.path.realpath(file), file)
     return list(found.values())
-
-
-def _videos_under(top: str) -> list[str]:
-    files = filter(has_video_name, walk_files(top, follow_links=True, strict=True))
-    return [file for file in files if not any(map(_SYSTEM_FOLDER.fullmatch, Path(file[len(top) :]).parts))]
 
 
 def has_video_name(path: str) -> bool:

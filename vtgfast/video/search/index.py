@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import shutil
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vtgfast.data.features.store import Store, Video, key_of
+from vtgfast.data.features.store import Store, Video, checksum, key_of
 from vtgfast.data.labels.naming import Names
 from vtgfast.utils.atomic import replacing
 from vtgfast.utils.errors import InputError
@@ -23,7 +24,7 @@ log = logging.getLogger(__name__)
 # A store with fewer videos and fewer frames than these is searched in a few milliseconds as it is.
 PACKED_VIDEOS = 32
 PACKED_FRAMES = 20_000
-_PACK_VERSION = 1
+_PACK_VERSION = 2
 _BLOCK_ROWS = 2048
 
 
@@ -54,15 +55,16 @@ class VideoIndex:
 
 
 class _PackedIndex(VideoIndex):
-    """A whole store from two files in the cache: the rows, and a line for the edges and each record."""
+    """A whole store from two files in the cache: the rows, and lines for a checksum, edges and records."""
 
     def __init__(self, store: Store, path: Path) -> None:
         self.store = store
-        edges, *self._lines = path.with_suffix(".jsonl").read_bytes().splitlines()
+        recorded, _, listing = path.with_suffix(".jsonl").read_bytes().partition(b"\n")
+        if recorded != _checksums(path, listing):
+            raise ValueError("the pack is damaged")
+        edges, *self._lines = listing.splitlines()
         self.edges = np.array(json.loads(edges))
         self._rows = torch.from_numpy(np.lib.format.open_memmap(path, mode="c"))
-        if len(self._lines) != len(self) or self._rows.shape != (self.edges[-1], store.encoding.width):
-            raise ValueError("the two files do not agree")
 
     def video(self, position: int) -> tuple[str, Video]:
         video = Video(*json.loads(self._lines[position]))
@@ -79,7 +81,7 @@ def index_store(store: Store) -> VideoIndex:
     path = cache_folder() / "packs" / f"{key_of(os.path.realpath(store.folder))}-{state}.npy"
     try:
         return _PackedIndex(store, path)
-    except (OSError, ValueError, EOFError):
+    except (OSError, ValueError):
         index = VideoIndex(store, _by_place(store))
     if len(index) < PACKED_VIDEOS and index.edges[-1] < PACKED_FRAMES:
         return index
@@ -138,10 +140,15 @@ def _pack(index: VideoIndex, path: Path) -> None:
     if shutil.disk_usage(path.parent).free < 4 * shape[0] * shape[1]:
         raise OSError("it would take over half of the free disk")
     lines = [index.edges.tolist(), *map(dataclasses.astuple, videos)]
-    with replacing(path.with_suffix(".jsonl")) as partial:
-        partial.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    listing = "".join(json.dumps(line) + "\n" for line in lines).encode()
     with replacing(path) as partial, open(partial, "wb") as file:
         np.lib.format.write_array_header_1_0(file, {"descr": "<f2", "fortran_order": False, "shape": shape})
         for video in videos:
             index.store.verify("pooled", video)
             file.write(np.ascontiguousarray(index.store.pooled(video)).data)
+    with replacing(path.with_suffix(".jsonl")) as partial:
+        partial.write_bytes(_checksums(path, listing) + b"\n" + listing)
+
+
+def _checksums(rows: Path, listing: bytes) -> bytes:
+    return json.dumps([checksum(rows), zlib.crc32(listing)]).encode()

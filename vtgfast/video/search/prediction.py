@@ -1,7 +1,6 @@
 """A file of queries to predictions, with no training, so that `evaluate` can judge the search."""
 
 import itertools
-import os
 from collections.abc import Sequence
 
 import torch
@@ -11,10 +10,11 @@ from vtgfast.data import read_queries
 from vtgfast.data.features.store import Store, Video, is_store
 from vtgfast.data.labels.predictions import Prediction, check_format, write_predictions
 from vtgfast.data.labels.query import Query
+from vtgfast.data.outputs import require_unread
 from vtgfast.runs.inference import WINDOWS, Answer, in_clips
 from vtgfast.utils.devices import pick_device
 from vtgfast.utils.errors import InputError, located
-from vtgfast.utils.paths import PathLike, require_writable
+from vtgfast.utils.paths import PathLike
 from vtgfast.video.encoders import open_encoder, recorded_encoder
 from vtgfast.video.extra import require_extra
 from vtgfast.video.search.checks import warn_if_stale
@@ -49,7 +49,7 @@ def predict(
     """
     require_extra()
     if out is not None:
-        require_writable(out, queries, durations, os.path.join(store, "store.json"))
+        require_unread(out, queries, durations, store, encoder)
     if not is_store(store):
         raise InputError(f"{store}: not a store that extract made; other features need a trained RUN")
     opened, rows = Store(store), read_queries(queries, labelled=False, durations=durations)
