@@ -49,6 +49,8 @@ def assert_refused(capsys, command, out):
         ("mq", "frames.json"),
         ("span", "span/train.jsonl"),
         ("highlights", "highlights/VT/recipe.toml"),
+        ("highlights/VT", "highlights/run.json"),
+        ("mq", "span/metrics.jsonl"),
         ("highlights", "highlights/VT/synthetic/train.jsonl"),
     ],
 )
@@ -87,7 +89,7 @@ def test_labels_that_lie_where_a_run_puts_its_split():
     assert labels.read_bytes() == Path("data/train.jsonl").read_bytes()
 
 
-@pytest.mark.parametrize("out", ["mq/predictions.jsonl", "data/features/predictions.json"])
+@pytest.mark.parametrize("out", ["mq/predictions.jsonl", "mq/val.jsonl", "data/features/predictions.json"])
 def test_an_earlier_output_beside_the_inputs_is_replaced(out):
     Path(out).write_text("earlier")
     assert main(f"predict mq {ASK} --out {out}".split()) == 0

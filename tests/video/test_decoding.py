@@ -118,11 +118,13 @@ def test_picture_and_sound_cross_a_join_together(tmp_path):
 
 
 @pytest.mark.parametrize(("byte", "bit"), [(11, 0x10), (10, 0x02), (10, 0x40)])  # 3 s, 93 s, 50 minutes
-def test_one_wrong_timestamp_in_a_broadcast_moves_nothing(tmp_path, byte, bit):
+@pytest.mark.parametrize("next_bit", [0, 0x20])
+def test_wrong_timestamps_in_a_broadcast_move_nothing(tmp_path, byte, bit, next_bit):
     path = record(tmp_path / "a.ts", Track(numbered(60), options={"bf": "0"}))
     content = bytearray(path.read_bytes())
-    header = [found.start() for found in re.finditer(b"\0\0\1\xe0", content)][22]
-    content[header + byte] ^= bit
+    headers = [found.start() for found in re.finditer(b"\0\0\1\xe0", content)]
+    content[headers[22] + byte] ^= bit
+    content[headers[23] + 10] ^= next_bit
     path.write_bytes(content)
     assert sampled(path, 1) == ([5, 15, 25, 35, 45, 55], pytest.approx(6))
 
@@ -155,6 +157,11 @@ def test_a_track_of_stills_is_not_the_film(tmp_path, suffix, stills):
 def test_of_two_films_the_default_one_is_read(tmp_path):
     path = record(tmp_path / "a.mp4", Track(numbered(20)), Track(numbered(160)[100:], rate=30))
     assert sampled(path, 1)[0] == [5, 15]
+
+
+def test_slides_are_read_beside_a_faster_track(tmp_path):
+    path = record(tmp_path / "a.mp4", Track(numbered(4), rate=1), Track(numbered(220)[100:], rate=30))
+    assert sampled(path, 1)[0] == [0, 1, 2, 3]
 
 
 def turned_midway(tmp_path, name, first, second):

@@ -174,7 +174,7 @@ def test_odd_names(tmp_path, clip, capsys):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse this name")
 def test_no_message_holds_a_names_control_characters(tmp_path, clip, call, capsys):
-    name, shown = "a\x1b[2J\r\n\u202eb.mp4", r"a\x1b[2J\r\n\u202eb.mp4"
+    name, shown = "9\u202fa\x1b[2J\r\n\u202eb.mp4", "9\u202f" + r"a\x1b[2J\r\n\u202eb.mp4"
     (tmp_path / name).write_text("no video")
     options = "--out", tmp_path / "s", "--encoder", clip
     assert shown in call("extract", tmp_path / name, *options, status=1)[1]

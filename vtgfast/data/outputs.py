@@ -11,6 +11,7 @@ from vtgfast.data.labels.layouts.tvsum_tsv import info_beside
 from vtgfast.utils.errors import InputError
 from vtgfast.utils.paths import PathLike, Paths, each_path, require_writable
 
+_RUN_FILES = ("run.json", "recipe.toml", "metrics.jsonl", "summary.json")
 _MODEL_SUFFIXES = (".json", ".txt", ".model", ".bin", *SUFFIXES)
 
 
@@ -22,6 +23,8 @@ def require_unread(out: PathLike, *inputs: Paths) -> None:
     # No command's --out is arrays, so there is no need to list folders that may hold millions of them.
     if any(name.lower().endswith(SUFFIXES) for name in (os.fspath(out), os.path.realpath(out))):
         raise InputError(f"{out}: --out would overwrite a file of features or weights")
+    if (real := Path(os.path.realpath(out))).name in _RUN_FILES and real.with_name("run.json").is_file():
+        raise InputError(f"{out}: --out would overwrite a file of a run")
     require_writable(out, [file for paths in inputs for path in each_path(paths) for file in _behind(path)])
 
 

@@ -166,17 +166,14 @@ class Run:
         text = named.pop("text", None)
         return [named[name] for name in sorted(named, key=int)], text
 
-    def own_files(self) -> list[Path]:
-        patterns = ("run.json", "*.toml", "*.safetensors", "train.jsonl", "val.jsonl", "metrics.jsonl")
-        return [path for pattern in (*patterns, "summary.json") for path in self.folder.glob(pattern)]
-
     def needed_paths(self) -> list[PathLike]:
-        """What no command's output may replace: the run's files, and the data that it resumes on."""
-        paths: list[PathLike | None] = [*self.own_files()]
+        """The data that the run resumes on, which no command's output may replace."""
+        paths: list[PathLike | None] = []
         with contextlib.suppress(InputError):  # a run that does not open is refused where it is used
-            manifest = self.manifest()
-            if sources := self.sources(manifest):
+            if sources := self.sources(manifest := self.manifest()):
                 paths += [sources.train, sources.val, sources.text, *sources.features, *sources.durations]
+            if not (sources and sources.val):
+                paths += [self.folder / "train.jsonl", self.folder / "val.jsonl"]
             for domain in manifest.get("domains", ()):
                 paths += Run(self.folder / domain).needed_paths()
             if "domains" not in manifest:

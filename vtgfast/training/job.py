@@ -20,6 +20,8 @@ from vtgfast.utils.phrases import some
 
 log = logging.getLogger(__name__)
 
+# Keys that built-in recipes have changed since a release. A job script that names one must still resume.
+_RETUNED = dict.fromkeys(("model.codebook.start", "model.codebook.refit"), ("mq", "mq-shuffle"))
 # When a run resumes. All but the first change only how a step is run.
 _MAY_CHANGE = re.compile(r"(domains\.[^.]+\.)?(epochs|cuda_graphs|compile|resident_share)")
 
@@ -84,8 +86,10 @@ def _resumed(
         raise InputError(f"{run.folder}: an imported run has no training to resume; --init fine-tunes it")
     if init is not None and not manifest.get("init"):
         raise InputError(f"{run.folder}: the run began without --init, so it cannot resume with one")
-    resolved = load_recipe(recipe or run.recipe, settings)
-    require_same_recipe(run, recipe_keys(run.recipe), resolved)
+    saved_keys = recipe_keys(run.recipe)
+    kept = {key: saved_keys[key] for key in _RETUNED if key in saved_keys and recipe in _RETUNED[key]}
+    resolved = load_recipe(recipe or run.recipe, {**kept, **(settings or {})})
+    require_same_recipe(run, saved_keys, resolved)
     if sources is None and manifest.get("in_memory"):
         raise InputError(
             f"{run.folder}: its data was given in memory; give it again, from Python or as files"

@@ -147,7 +147,8 @@ class RunWriter:
                 and checkpoint is not None
                 and len(checkpoint.history) == self.job.recipe.epochs
             ):
-                manifest = self.stored_manifest  # no epoch is left, so how it was trained still stands
+                # No epoch is left, so how it was trained still stands.
+                manifest = self.stored_manifest | {"text": manifest["text"]}
             self._describe(run, manifest, sources)
             if checkpoint is not None:
                 self._best, self._saved_epochs = checkpoint.best, len(checkpoint.history)

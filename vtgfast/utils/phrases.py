@@ -2,7 +2,11 @@
 
 import difflib
 import math
+import re
 from collections.abc import Iterable
+
+# Controls, line breaks, changes of direction, and the surrogates that stand for bytes.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def counted(count: int, noun: str) -> str:
@@ -16,7 +20,7 @@ def in_bytes(count: float) -> str:
 
 def printable(text: str) -> str:
     """Escapes what a file's name may bring into a line: control characters, and bytes that are no text."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

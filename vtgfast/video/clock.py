@@ -39,13 +39,13 @@ def on_one_clock(packets: Iterable[Any], video_index: int, frame_seconds: float)
 
 
 def _comes_back(packet: Any, ahead: Iterable[Any], before: int) -> bool:
-    """Whether the stream's next leap returns to `before`, so that this stamp is damage and no pause."""
+    """Whether a later leap of the stream returns to `before`, so that this stamp is damage and no pause."""
     same = (other for other in (packet, *ahead) if other.stream_index == packet.stream_index)
     stamps = (other.dts for other in same if other.dts is not None)
-    for stamp, after in itertools.pairwise(stamps):
-        if abs(after - stamp) > _LEAP:
-            return 0 <= after - before < min(abs(packet.dts - before), abs(after - stamp))
-    return False
+    return any(
+        abs(after - stamp) > _LEAP and 0 <= after - before < min(abs(packet.dts - before), abs(after - stamp))
+        for stamp, after in itertools.pairwise(stamps)
+    )
 
 
 def _with_lookahead(packets: Iterable[Any]) -> Iterator[tuple[Any, Iterable[Any]]]:

@@ -286,12 +286,13 @@ def _film(path: str, container: Any) -> Any:
     if not tracks:
         raise BrokenVideo(path, "it has no video stream")
     if len(tracks) > 1:  # few headers count their frames
-        changes = {track.index: -1 for track in tracks}
+        times: dict[int, list[float]] = {track.index: [] for track in tracks}
         with _open_container(path) as again:
-            indexes = (packet.stream_index for packet in _demux(again) if packet.stream_index in changes)
-            for index in itertools.islice(indexes, _PROBED_FRAMES):
-                changes[index] += 1
-        tracks = [track for track in tracks if 10 * changes[track.index] >= max(changes.values())] or tracks
+            packets = (p for p in _demux(again) if p.stream_index in times and p.pts is not None)
+            for packet in itertools.islice(packets, _PROBED_FRAMES):
+                times[packet.stream_index].append(float(packet.pts * packet.time_base))
+        spans = {index: max(seen) - min(seen) if seen else 0 for index, seen in times.items()}
+        tracks = [track for track in tracks if 10 * spans[track.index] >= max(spans.values())]
     best = container.streams.best("video")
     return best if best in tracks else tracks[0]
 

@@ -127,6 +127,7 @@ def test_a_moments_length_in_any_unit_is_not_the_videos(read, unit, scale, per_s
 
     assert durations(lambda _, span: span * per_second) == [None] * 3
     assert durations(lambda video, _: 30 + video) == [30, 31, 32]
+    assert durations(lambda _, span: 4 * span) == [18, 4, 48]
 
 
 def test_row_numbers_are_not_query_ids(read):
@@ -167,6 +168,7 @@ def test_unlabelled_queries_get_the_same_ids(read):
     [
         ("video start end query", "v|4|8|{}"),
         ("video start end query notes", "v|4 s|1m 8s|{}"),
+        ("video start end query domain", "v|4|8|{}"),
         ("query start video end", "{}|0:04|v|0:08"),
         ("video query", "v|{}"),
     ],
@@ -186,6 +188,10 @@ def test_a_quoted_cell_may_hold_lines_and_separators(read, separator):
     text = "a dog runs,\nsits, barks, rolls, and sleeps".replace(",", separator)
     sheet = f"{HEADER}\nv,0,1,{{}}\nv,2,3,b".replace(",", separator).format(f'"{text}"')
     assert [query.text for query in read(sheet)] == [text, "b"]
+
+
+def test_a_note_of_several_lines_in_a_list_of_queries_is_one_cell(read):
+    assert len(read('video,query,notes\na,opens door,"checked\nfine, keep"', labelled=False)) == 1
 
 
 @pytest.mark.parametrize(
@@ -217,6 +223,9 @@ def test_elans_export_in_any_of_its_units(read, units):
         ("timestamps", "[4 8]"),
         ("von,bis", "0:04,0:08"),
         ("alku,loppu", "4,8.5"),
+        ("von,bis", "1.5s,3s"),
+        ("span", "1.5-3"),
+        ("windows", '"[[1.5, 3]]"'),
     ],
 )
 def test_times_under_unknown_headings_are_named(read, tmp_path, headings, cells):
@@ -227,7 +236,8 @@ def test_times_under_unknown_headings_are_named(read, tmp_path, headings, cells)
 
 
 def test_other_columns_of_an_unlabelled_sheet_are_not_taken_for_times(tmp_path):
-    (tmp_path / "val.csv").write_text("id,video,query,time of day,sender\n1,v,a,night,agent 7\n")
+    header = "id,video,query,time of day,sender,height,width,Timestamp"
+    (tmp_path / "val.csv").write_text(f"{header}\n1,v,a,night,agent 7,480,640,2024-03-01 9:30\n")
     assert check(tmp_path / "val.csv").files[0].queries == 1
 
 

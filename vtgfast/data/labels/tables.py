@@ -162,8 +162,12 @@ def _has_stray_quotes(cells: Sequence[str], lines: Sequence[str], header: Header
     first, *later = (line.split(header.separator) for line in lines)
     if not later:
         return header.separator == "\t" and len(cells) < len(first) == len(header.cells)
-    last = max(header.columns.values())
-    times = [index for name, index in header.columns.items() if name in ("start", "end", "duration")]
+    columns = header.columns
+    times = [columns[name] for name in ("start", "end") if name in columns]
+    times = times or [columns[name] for name in ("duration",) if name in columns]
+    if not times and header.separator != "\t":  # nothing tells a row from a cell's next line
+        return False
+    last = max(columns.get("video", 0), columns.get("query", 0), *times)
     return len(first) > last and any(
         len(row) > last and not any(re.match(r"\s*[^\W\d]", row[index]) for index in times) for row in later
     )

@@ -84,7 +84,8 @@ class Source(abc.ABC):
 
     def _find(self, name: str) -> str | None:
         require_plain(name, self.title)
-        spellings = [name, f"qid{name}", name.removeprefix("qid")] if self.role is QUERIES else [name]
+        as_qid = [f"qid{name}", name.removeprefix("qid"), f"{name}.0"]  # a table's qid 7.0 is read as 7
+        spellings = [name, *as_qid] if self.role is QUERIES else [name]
         stored = None if is_absolute(name) else next(filter(self._has, spellings), None)
         if stored is None and self.role is VIDEOS:
             with located(self.title):

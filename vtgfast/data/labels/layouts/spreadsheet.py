@@ -32,6 +32,10 @@ _COLUMNS = {
 _TIME_HEADING = re.compile(
     r"time|start|begin|onset|offset|(?<![a-z])(end|stop|in|out|t[012]|tc)(?![a-z])", re.I
 )
+_TIME_CELL = r"\W?\d+:\d\d|[\d.,]+ ?(s|sec)$|[\d.]+ ?[-\u2013] ?[\d.]+$|[\[(]+[\d.]+, *\d"
+_DATE = re.compile(r"\d+([-/.])\d+\1\d")
+_PICTURE_HEADING = re.compile(r"height|width|fps|rate", re.I)
+_LOWEST_FRAME_RATE = 9.5
 _NUMBER = re.compile(r"\d+(?:[.,]\d+)?")
 # Data frames write whole numbers with a point. Three zeros after it may be a thousand.
 _WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]{0,17})(?:[.,](?!000$)0+)?")
@@ -76,10 +80,14 @@ def _like_times(source: LabelFile, header: Header) -> list[str]:
     """The unread columns with a time's heading, with clock times, or in pairs whose numbers rise."""
     others = {str(index): index for index in range(len(header.cells)) if index not in header.columns.values()}
     rows = read_rows(source.text, source.path, dataclasses.replace(header, columns=others)) if others else []
-    columns = {index: [row.cells[name] for row in rows] for name, index in others.items()}
+    columns = {
+        index: ["" if _DATE.match(row.cells[name]) else row.cells[name] for row in rows]
+        for name, index in others.items()
+        if not _PICTURE_HEADING.search(header.cells[index])
+    }
     found = set()
     for index, cells in columns.items():
-        timelike = r".*\d" if _TIME_HEADING.search(header.cells[index]) else r"\W?\d+:\d\d"
+        timelike = r".*\d" if _TIME_HEADING.search(header.cells[index]) else _TIME_CELL
         if 2 * sum(bool(re.match(timelike, cell)) for cell in cells) > sum(map(bool, cells)):
             found.add(index)
     for one, other in itertools.pairwise(columns):
@@ -153,7 +161,9 @@ def _are_moments_lengths(times: Sequence[dict[str, float]]) -> bool:
     # Frames come at any rate. Under three different lengths would fit one by chance.
     if len(ratios := {length: length / span for span, length in pairs if span > 0}) >= 3:
         rate = statistics.median(ratios.values())
-        if all(math.isclose(span * rate, length, rel_tol=0.01, abs_tol=1) for span, length in pairs):
+        if rate >= _LOWEST_FRAME_RATE and all(
+            math.isclose(span * rate, length, rel_tol=0.01, abs_tol=1) for span, length in pairs
+        ):
             return True
     fits = (
         sum(math.isclose(span * scale, length, rel_tol=0.03, abs_tol=min(1, scale)) for span, length in pairs)
