@@ -214,6 +214,11 @@ def test_per_query_features_come_in_the_same_ways(tmp_path, kind):
         ] * 2
 
 
+def test_a_qid_finds_the_file_that_a_data_frame_named(tmp_path):
+    np.save(tmp_path / "7.0.npy", FRAMES)
+    assert read_tokens(tmp_path, [query := Query(7, "v", "a")], 0).read(query, 9).tolist() == FRAMES.tolist()
+
+
 def test_a_store_gives_its_rate_durations_and_layers(tmp_path):
     tokens = np.arange(48).reshape(4, 2, 2, 3)
     write_store(tmp_path, {"x/a.mp4": tokens, "y/a.mp4": -tokens}, fps=2.0, spare_seconds=0.25)

@@ -20,6 +20,14 @@ def test_the_error_is_over_the_variance_and_a_collapse_is_named_once(caplog):
     assert caplog.text.count("has collapsed: 1 of 8 codes") == 1
 
 
+def test_static_codes_are_not_refitted():
+    codebook = CodebookOptions(codes=4, dynamic=False, refit=True)
+    model = MQModel(6, 4, MQOptions(width=8, heads=2, codebook=codebook))
+    before = model.quantizer.codebook.codebook.clone()
+    model.recalibrate([Batch.collate([(torch.randn(9, 6), torch.randn(2, 4))])])
+    assert torch.equal(model.quantizer.codebook.codebook, before)
+
+
 @pytest.mark.parametrize("position", ["moment", "clip", "image"])
 def test_codes_can_start_on_the_features_that_they_quantize(position):
     torch.manual_seed(0)

@@ -58,10 +58,10 @@ def test_fit_holds_through_the_projector(change):
 @pytest.mark.parametrize("distinct", [0, 2])
 def test_codes_beyond_the_distinct_points_stay_put(distinct):
     module, points = Codebook(5, 3), torch.eye(3)[:distinct]
-    before = module.codebook.clone()
+    before = module.projector(module.codebook)
     module.fit(points.repeat(4, 1))
     assert sorted(module.codebook[:distinct].tolist()) == sorted(points.tolist())
-    assert torch.equal(module.codebook[distinct:], before[distinct:])
+    torch.testing.assert_close(module.projector(module.codebook)[distinct:], before[distinct:])
 
 
 @pytest.mark.parametrize("projector", [False, True])

@@ -49,6 +49,14 @@ def test_it_resumes_and_fine_tunes(root, name):
     ).best
 
 
+@pytest.mark.parametrize("name", RUNS)
+def test_the_command_that_began_it_resumes_it(root, name):
+    recipe, settings = RUNS[name]
+    settings = settings | {"epochs": 3, "batch_size": 4, "learning_rate": 0.03}
+    outcome = train(recipe, out=root / name, settings=settings, resume=True, **training_data(root, name))
+    assert outcome.best
+
+
 def test_its_other_parts_open(root):
     run = LoadedRun(root / "span")
     assert (run.features.widths, run.features.fps, len(run.training_queries())) == ([4], 1, 6)

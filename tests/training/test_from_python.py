@@ -10,10 +10,12 @@ import pytest
 import torch
 
 from tests.training.small import MODEL, as_arguments, small_data
+from vtgfast.audit.training_set import own_training_set
 from vtgfast.cli import main
 from vtgfast.data import InputError, Query, write_queries
 from vtgfast.models import Batch, SpanModel, SpanOptions
-from vtgfast.training import LoadedRun, Recipe, train, train_seeds
+from vtgfast.training import LoadedRun, Recipe, loop, train, train_seeds
+from vtgfast.training.loop import run_epoch
 from vtgfast.training.trainer import Trainer
 
 SHORT = MODEL | {"epochs": 2}
@@ -55,6 +57,12 @@ def test_data_in_memory_trains_resumes_and_answers_as_files_do(tmp_path, held):
     assert [query.qid for query in asked] == list(range(8))
     ours, theirs = run.answer(asked, held["features"], held["text"]), run.answer(asked, **files)
     assert [one.prediction for one in ours] == [one.prediction for one in theirs]
+    numbered = (dataclasses.replace(q, qid=torch.tensor(q.qid), vid=q.qid) for q in asked)
+    streams = [{int(vid[1:]): x for vid, x in stream.items()} for stream in held["features"]]
+    again = run.answer(numbered, streams, held["text"])
+    assert [one.prediction.windows for one in again] == [one.prediction.windows for one in ours]
+    assert run.answer([], **files) == []
+    assert len(own_training_set(run, (), None).queries) == 8
 
 
 def test_mistakes_in_memory_are_named(tmp_path, held):
@@ -65,6 +73,7 @@ def test_mistakes_in_memory_are_named(tmp_path, held):
         ({"val": [dataclasses.replace(first, windows=(2, 9))]}, r"val\[0\]: windows must be"),
         ({"val": [dataclasses.replace(first, windows=())]}, "^val.*relevant_windows"),
         ({"features": np.ones((20, 6))}, "not one array"),
+        ({"features": [torch.ones(20, 6)] * 2}, "a dict of arrays by id, not Tensor"),
         ({"text": {i: [[1.0]] for i in range(10)}}, "a NumPy array or a tensor, not list"),
         ({"text": {0: np.ones((3, 4))}}, "no features of query '1'"),
     ]:
@@ -104,6 +113,24 @@ def test_seeds_give_their_mean_and_resume_like_any_run(tmp_path, capsys):
     assert main([*command, "--resume"]) == 0
     assert "over 3 seeds" in capsys.readouterr().out
     assert Path(out, "seed-6/summary.json").is_file()
+
+    for refused in (["--seeds", "2"], ["--seeds", "30", "--set", "batch_size=3"]):
+        assert main(["train", "--out", str(out), "--resume", *refused]) == 2
+    assert json.loads((out / "seeds.json").read_text())["count"] == 3
+    assert main(["train", "--out", str(tmp_path / "typo"), "--resume", "--seeds", "2"]) == 2
+    assert not (tmp_path / "typo").exists()
+
+
+def test_seeds_take_an_iterator_and_a_stop_names_their_folder(tmp_path, held, monkeypatch, caplog):
+    def stop(epoch, trainer, *loaders):
+        if trainer.recipe.seed:
+            raise KeyboardInterrupt
+        return run_epoch(epoch, trainer, *loaders)
+
+    monkeypatch.setattr(loop, "run_epoch", stop)
+    with caplog.at_level("INFO", "vtgfast"), pytest.raises(KeyboardInterrupt):
+        train_seeds("span", seeds=2, out=tmp_path, settings=SHORT, **held | {"train": iter(held["train"])})
+    assert f"--out {tmp_path} --resume" in caplog.text
 
 
 def test_the_cosine_schedule_follows_the_warm_up():

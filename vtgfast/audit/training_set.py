@@ -37,10 +37,11 @@ def given_training_set(
 
 
 def own_training_set(run: LoadedRun, features: Sequence[str], fps: float | None) -> TrainingSet:
-    if run.sources is None:
+    if run.sources is None and not run.manifest.get("in_memory"):
         return TrainingSet(None, absence="The run does not say what it was trained on")
+    path = run.sources.train if run.sources else run.folder
     try:
-        return given_training_set(run.training_queries(), run.sources.train, run, features, fps)
+        return given_training_set(run.training_queries(), path, run, features, fps)
     except (InputError, OSError) as error:
         reason = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) else error
         return TrainingSet(None, absence=f"The run's training labels cannot be used ({reason})")

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 
 from vtgfast import training
 from vtgfast.cli import common
+from vtgfast.runs.folder import has_seeds
 from vtgfast.training.ranks import Ranks, RepeatedError
-from vtgfast.training.seeds import has_seeds
 from vtgfast.utils.errors import InputError
 
 _BASELINES = {

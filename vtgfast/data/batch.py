@@ -69,7 +69,7 @@ class Batch:
 
         Args:
             samples: Each is (frames, words) or (frames, words, moment): arrays or tensors of [T, ...] and
-                [N, ...], and a start and an end in frames.
+                [N, ...], and a start and an end in frames. They are copied, so no gradient reaches them.
 
         Returns:
             The batch, with its masks and lengths.

@@ -3,10 +3,8 @@
 import dataclasses
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-
-import numpy as np
 
 from vtgfast.data.features.arrays import Features, Source
 from vtgfast.data.labels.queries import read_queries, write_queries
@@ -50,7 +48,7 @@ def read_labels(
         raise InputError(f"{given}: the list is empty")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "queries.jsonl")
-        write_queries(path, [_plain(query, f"{given}[{index}]") for index, query in enumerate(given.queries)])
+        write_queries(path, plain_queries(given.queries, given.name))
         try:
             found = read_queries(path, labelled=labelled, ratings=ratings, durations=durations)
         except InputError as error:
@@ -58,8 +56,12 @@ def read_labels(
     return [dataclasses.replace(query, where=f"{given}, query {query.qid}") for query in found]
 
 
+def plain_queries(queries: Iterable[Query], name: str) -> list[Query]:
+    """With the types that a file gives, in place of NumPy's or PyTorch's."""
+    return [_plain(query, f"{name}[{index}]") for index, query in enumerate(queries)]
+
+
 def _plain(query: Query, where: str) -> Query:
-    """With Python's own numbers in place of NumPy's or PyTorch's."""
     if not isinstance(query, Query):
         raise InputError(f"{where} must be a Query, not {type(query).__name__}")
     try:
@@ -67,7 +69,8 @@ def _plain(query: Query, where: str) -> Query:
         duration = None if query.duration is None else float(query.duration)
     except (TypeError, ValueError):
         raise InputError(f"{where}: windows must be (start, end) pairs, and duration a number") from None
-    qid = query.qid.item() if isinstance(query.qid, np.generic) else query.qid
+    qid = query.qid.item() if hasattr(query.qid, "item") else query.qid
+    domain = None if query.domain is None else str(query.domain)
     return dataclasses.replace(
-        query, qid=qid, vid=str(query.vid), windows=windows, duration=duration, extra={}
+        query, qid=qid, vid=str(query.vid), windows=windows, duration=duration, domain=domain, extra={}
     )

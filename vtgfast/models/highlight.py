@@ -12,12 +12,14 @@ from vtgfast.models.interface import Model, ModelOptions, Moments
 from vtgfast.utils.bounds import NonNegativeFloat
 
 _FLOOR = 0.1  # of the mean deviation, so that a channel that hardly varies is not blown up
+_JITTER = 1e-4  # keeps the system solvable with no penalty
 
 
 @dataclasses.dataclass(frozen=True)
 class HighlightOptions(ModelOptions):
     """The [model] table of the "highlight" family."""
 
+    reads_text = False
     family: str = "highlight"
     penalty: NonNegativeFloat = 1.0
 
@@ -58,15 +60,24 @@ class HighlightModel(Model):
             scale = 1 / (deviations + _FLOOR * deviations.mean())
             self.scale.copy_(scale / torch.linalg.vector_norm(scale * deviations))
         self.videos.fill_(videos)
+        self._solve(batches)
+
+    def _solve(self, batches: Iterable[Batch]) -> None:
+        """Start at the least loss, which Adam's short steps would not reach on narrow features."""
+        gram, target = torch.diag(torch.full_like(self.scale, self.options.penalty + _JITTER)), 0 * self.scale
+        for batch in batches:
+            x = _contrasts(batch) * self.scale
+            shares = (x / batch.frame_mask.sum(1)[:, None, None])[batch.frame_mask].T
+            gram += shares @ x[batch.frame_mask]
+            target += shares @ _targets(batch)[batch.frame_mask]
+        self.weight.detach().copy_(torch.linalg.solve(gram, target))
 
     def forward(self, batch: Batch) -> Tensor:
         with torch.autocast(batch.frames.device.type, enabled=False):
             return _contrasts(batch) @ (self.scale * self.weight)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        if batch.saliency is None:
-            raise ValueError("batch has no saliency labels to compute a loss from")
-        errors = self(batch) - centred(batch.saliency[:, :, None], batch.frame_mask)[:, :, 0]
+        errors = self(batch) - _targets(batch)
         return {
             "score": (errors.square().sum(1) / batch.frame_mask.sum(1)).mean(),
             "penalty": self.options.penalty * self.weight.square().sum() / self.videos,
@@ -75,6 +86,12 @@ class HighlightModel(Model):
     def decode(self, batch: Batch, count: int, nms_iou: float) -> Moments:
         rows = (scores := self(batch)).shape[0]
         return Moments(scores.new_zeros(rows, 0, 2), scores[:, :0], scores.new_zeros(rows), scores)
+
+
+def _targets(batch: Batch) -> Tensor:
+    if batch.saliency is None:
+        raise ValueError("batch has no saliency labels to compute a loss from")
+    return centred(batch.saliency[:, :, None], batch.frame_mask)[:, :, 0]
 
 
 def _contrasts(batch: Batch) -> Tensor:

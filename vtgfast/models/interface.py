@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,6 +56,7 @@ class Model(torch.nn.Module, abc.ABC):
 class ModelOptions(abc.ABC):
     """A recipe's [model] table."""
 
+    reads_text: ClassVar[bool] = True
     family: str
 
     @abc.abstractmethod

@@ -60,17 +60,19 @@ class Codebook(torch.nn.Module):
     def fit(self, points: Tensor, iterations: int = 10, *, warm_start: bool = False) -> None:
         """Move the codes, as the projector gives them, to the k-means centres of `points` [M, width].
 
-        A plain projector becomes the identity. The start is drawn with PyTorch's generator, and codes beyond
-        the number of distinct points stay put. With `warm_start`, the codes that a point chooses start where
-        they are, and only the others are drawn.
+        A plain projector becomes the identity, and any other must be affine. The start is drawn with
+        PyTorch's generator, and codes beyond the number of distinct points stay put. With `warm_start`, the
+        codes that a point chooses start where they are, and only the others are drawn.
         """
         points = checks.floats("points", points, ("M", self.codebook.shape[1])).to(self.codebook)
         with torch.autocast(points.device.type, enabled=False):
-            start = project_codes(*self._weights()) if warm_start and len(points) else None
+            codes = project_codes(*self._weights())
+        start = codes if warm_start and len(points) else None
         centres = k_means(points, len(self.codebook), checks.count("iterations", iterations), start)
         if (projector := self.projector) is not None and len(centres):
             if is_plain_linear(projector, True) and not is_parametrized(projector):
                 # Inverting random weights would give huge codes, which the first training step then scatters.
+                self.codebook.copy_(codes)
                 torch.nn.init.eye_(projector.weight)
                 torch.nn.init.zeros_(projector.bias)
             else:

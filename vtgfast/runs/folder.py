@@ -30,7 +30,12 @@ from vtgfast.utils.paths import PathLike
 from vtgfast.utils.records import read_records
 from vtgfast.utils.stored import DamagedError, parse_record, require_version
 
+SEEDS = "seeds.json"  # in a folder that holds a run for each seed
 _LOCK = ".lock"
+
+
+def has_seeds(folder: PathLike) -> bool:
+    return Path(folder, SEEDS).is_file()
 
 
 class Run:
@@ -104,7 +109,8 @@ class Run:
         """With `starting`, also that of a run which has not yet recorded what its data is."""
         path = self.folder / "run.json"
         if not self.exists:
-            raise InputError(f"{self.folder}: not a run folder, as it has no run.json")
+            advice = "; give one of its seed-N folders" if has_seeds(self.folder) else ""
+            raise InputError(f"{self.folder}: not a run folder, as it has no run.json{advice}")
         manifest = read_records(path)[0][1]
         require_version(path, manifest, "format", FORMAT)
         if "domains" in manifest:

@@ -14,10 +14,11 @@ from vtgfast.data.features.arrays import Features, Source
 from vtgfast.data.features.signature import Signature
 from vtgfast.data.features.store import Encoding
 from vtgfast.data.features.videos import VideoFeatures, open_features
+from vtgfast.data.held import plain_queries
 from vtgfast.data.labels.queries import read_queries
 from vtgfast.data.labels.query import Query
 from vtgfast.data.sources import Sources
-from vtgfast.data.text.interface import GivenText, Kind, Text, kind_of, text_source
+from vtgfast.data.text.interface import GivenText, Kind, NoText, Text, kind_of, text_source
 from vtgfast.data.text.loading import load_tokens, store_encoder
 from vtgfast.data.text.words import Vocabulary, tokenize
 from vtgfast.metrics.protocols import PROTOCOLS
@@ -142,6 +143,8 @@ class LoadedRun:
 
     def require_sentence(self, sentence: str, text: PathLike | None = None) -> None:
         """Refuse a free sentence that the run has no way to encode."""
+        if not self.recipe.model.reads_text:
+            raise InputError(f"{self.folder}: its model reads no text, so it cannot search for a sentence")
         source = None if text is None else os.fspath(text)
         if self.text_kind == "words":
             vocabulary = self._any_part._words([Query(0, "", sentence)], source)
@@ -223,7 +226,8 @@ class LoadedRun:
             An `Answer` for each query, in their order.
         """
         found: dict[int, Answer] = {}
-        for part, group in self.split(queries):
+        queries = plain_queries(queries, "queries")
+        for part, group in self.split(queries) if queries else ():
             answers = part.infer(part.dataset(group, features, text, fps=fps), count)
             found.update(zip(map(id, group), answers, strict=True))
         return [found[id(query)] for query in queries]
@@ -261,6 +265,8 @@ class LoadedRun:
         return self._vocabulary if source is None else self._vocabulary.extended(queries, str(source))
 
     def _text(self, queries: Sequence[Query], source: str | Source | None, videos: VideoFeatures) -> Text:
+        if not self.recipe.model.reads_text:
+            return NoText()
         if self.text_kind == "words":
             return self._words(queries, source)
         encoder, width = self.text_encoder, self._inputs.text.width

@@ -18,7 +18,7 @@ from vtgfast.data.held import HeldQueries, HeldSources, read_labels
 from vtgfast.data.labels.query import Query
 from vtgfast.data.sources import Sources
 from vtgfast.data.synthetic import write_synthetic
-from vtgfast.data.text.interface import GivenText, Text, is_hub_name, kind_of, text_source
+from vtgfast.data.text.interface import GivenText, NoText, Text, is_hub_name, kind_of, text_source
 from vtgfast.data.text.loading import load_tokens, store_encoder
 from vtgfast.data.text.words import PADDING, TextOptions, Vocabulary
 from vtgfast.metrics.protocols import PROTOCOLS
@@ -113,9 +113,13 @@ def load_data(
 
     text: Text
     known = known or KnownText()
-    source = sources.text or (None if known.vocabulary else store_encoder(streams) or known.encoder)
+    source = None
+    if recipe.model.reads_text:
+        source = sources.text or (None if known.vocabulary else store_encoder(streams) or known.encoder)
     glove = None if source is None else str(source)
-    if known.vocabulary and kind_of(source) == "words":
+    if not recipe.model.reads_text:
+        text = NoText()
+    elif known.vocabulary and kind_of(source) == "words":
         text = _extended_vocabulary(known.vocabulary, train, val, glove, recipe.text)
     elif source is None or kind_of(source) == "words":
         text = Vocabulary.build(train, val, glove, recipe.text)

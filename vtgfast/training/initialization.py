@@ -69,7 +69,8 @@ def new_trainer(recipe: Recipe, data: Splits, device: torch.device) -> Trainer:
 
 def known_text(run: Run) -> KnownText:
     text = run.inputs.text
-    return KnownText(run.vocabulary() if text.kind == "words" else None, text.encoder)
+    has_words = text.kind == "words" and run.recipe.model.reads_text
+    return KnownText(run.vocabulary() if has_words else None, text.encoder)
 
 
 def _require_same_inputs(run: Run, data: Splits) -> None:

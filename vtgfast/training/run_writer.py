@@ -23,7 +23,7 @@ from vtgfast.data.text.tokens import Tokens
 from vtgfast.data.text.words import Vocabulary
 from vtgfast.ops import backends
 from vtgfast.runs.environment import instruction_set
-from vtgfast.runs.folder import Run
+from vtgfast.runs.folder import Run, has_seeds
 from vtgfast.runs.inputs import FeatureKind, Inputs, TextKind
 from vtgfast.runs.matcher import save_matcher
 from vtgfast.runs.recipe import recipe_keys
@@ -183,6 +183,7 @@ class RunWriter:
 
     def how_to_resume(self) -> str:
         folder = (self._parent or self).run.folder
+        folder = folder.parent if has_seeds(folder.parent) else folder
         return f"epochs saved: {self._saved_epochs}; to go on, give --out {shlex.quote(str(folder))} --resume"
 
     def _describe(self, run: Run, manifest: dict[str, Any], sources: Sources | HeldSources | None) -> None:

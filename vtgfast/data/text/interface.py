@@ -32,6 +32,15 @@ class Text(Protocol):
     def sentences(self, queries: Sequence[Query], max_words: int) -> Sentences: ...
 
 
+class NoText:
+    """For a model that reads none."""
+
+    width = 1
+
+    def sentences(self, queries: Sequence[Query], max_words: int) -> Sentences:
+        return np.zeros((len(queries), 1, 1), np.float32)
+
+
 def is_hub_name(source: str) -> bool:
     """OWNER/NAME, where OWNER is no folder here. So a mistyped path is seldom looked up online."""
     local = Path(source.partition("/")[0]).exists() or source.lower().endswith(_FILE_SUFFIXES)

@@ -25,6 +25,8 @@ def open_source(source: Features, role: Role = VIDEOS, *, layered: bool = False)
         return StoreSource(source, layered)
     if isinstance(source, Mapping):
         return InMemory(source, role)
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"features must be a path, or a dict of arrays by id, not {type(source).__name__}")
     path, _, key = os.fspath(source).partition("::")
     if is_store(path):
         if role is not VIDEOS:

@@ -27,10 +27,11 @@ def read(source: LabelFile) -> Iterator[Query]:
 
 def read_record(record: dict[str, Any], where: str, source: LabelFile) -> Query:
     qid, vid = read_id(record, "qid", where), str(read_id(record, "vid", where))
-    text, rated = read_sentence(field(record, "query", str, where), where), rated_as(record)
+    rated = rated_as(record)
     benchmark = rated if source.ratings == "any" else source.ratings
     # Rated clips have no times, and TVSum's "duration" counts them.
     timed = benchmark not in UNTIMED and rated not in UNTIMED
+    text = read_sentence(field(record, "query", str, where), where) if timed or "query" in record else ""
     duration = read_duration(record.get("duration"), where) if timed else None
     windows = []
     if source.labelled and timed and record.get("relevant_windows") is not None:
