@@ -20,8 +20,9 @@ def test_the_error_is_over_the_variance_and_a_collapse_is_named_once(caplog):
     assert caplog.text.count("has collapsed: 1 of 8 codes") == 1
 
 
-def test_static_codes_are_not_refitted():
-    codebook = CodebookOptions(codes=4, dynamic=False, refit=True)
+@pytest.mark.parametrize("keys", [{"dynamic": False}, {"output": "softmax"}])
+def test_static_or_mixed_codes_are_not_refitted(keys):
+    codebook = CodebookOptions(codes=4, refit=True, **keys)
     model = MQModel(6, 4, MQOptions(width=8, heads=2, codebook=codebook))
     before = model.quantizer.codebook.codebook.clone()
     model.recalibrate([Batch.collate([(torch.randn(9, 6), torch.randn(2, 4))])])

@@ -101,10 +101,8 @@ def _renamed(
     theirs: Mapping[str, Tensor], keys: Mapping[str, list[str]], ours: Mapping[str, Tensor], path: PathLike
 ) -> dict[str, Tensor]:
     """Our weights, each joined from the tensors that `keys` names for it."""
-    wanted, advice = (
-        {key for parts in keys.values() for key in parts},
-        "is it of the recipe's model and data set?",
-    )
+    wanted = {key for parts in keys.values() for key in parts}
+    advice = "is it of the recipe's model and data set?"
     if missing := sorted(wanted - theirs.keys()):
         raise InputError(f"{path}: it lacks {some(missing)}; {advice}")
     if unknown := sorted(theirs.keys() - wanted):

@@ -93,7 +93,7 @@ class MQModel(Backbone[MQEncoding]):
             codebook.codebook.detach()[: len(centres)] = centres
 
     def recalibrate(self, batches: Iterable[Batch]) -> list[Tensor]:
-        if self.quantizer is None or not (self.options.codebook.refit and self.options.codebook.dynamic):
+        if self.quantizer is None or not (self.options.codebook.refit and self.options.codebook.can_refit):
             return []
         points = self._sample(self._codebook_inputs, batches, REFIT_FRAMES * self.options.codebook.codes)
         # Each code keeps its cluster, or a moving average of the weights would mix unrelated codes.

@@ -23,6 +23,11 @@ class CodebookOptions:
     start: Literal["prior", "features", "random"] = "prior"
     refit: bool = False
 
+    @property
+    def can_refit(self) -> bool:
+        """A mixture learns by spreading its codes apart, which each refit would undo."""
+        return self.dynamic and self.output != "softmax"
+
 
 @dataclasses.dataclass(frozen=True)
 class LossOptions:

@@ -60,7 +60,8 @@ class Quantizer(torch.nn.Module):
         most = min(len(self.counts), int(self.counts.sum()))
         if most > 1 and used <= max(1, COLLAPSED * most) and not self._warned:
             self._warned = True
-            remedy = "" if self.options.refit else "; model.codebook.refit=true restarts the others"
+            remedy = "; model.codebook.refit=true restarts the others"
+            remedy *= self.options.can_refit and not self.options.refit
             log.warning(
                 "the codebook has collapsed: %d of %d codes are in use%s", used, len(self.counts), remedy
             )
