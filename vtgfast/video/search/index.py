@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vtgfast.data.features.store import Store, Video, checksum, key_of
+from vtgfast.data.features.store import Store, Video, key_of
 from vtgfast.data.labels.naming import Names
 from vtgfast.utils.atomic import replacing
 from vtgfast.utils.errors import InputError
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 PACKED_VIDEOS = 32
 PACKED_FRAMES = 20_000
 _PACK_VERSION = 2
+_PAGE = 4096
 _BLOCK_ROWS = 2048
 
 
@@ -60,11 +61,12 @@ class _PackedIndex(VideoIndex):
     def __init__(self, store: Store, path: Path) -> None:
         self.store = store
         recorded, _, listing = path.with_suffix(".jsonl").read_bytes().partition(b"\n")
-        if recorded != _checksums(path, listing):
+        if recorded != _checksums(content := np.memmap(path, mode="c"), listing):
             raise ValueError("the pack is damaged")
         edges, *self._lines = listing.splitlines()
         self.edges = np.array(json.loads(edges))
-        self._rows = torch.from_numpy(np.lib.format.open_memmap(path, mode="c"))
+        rows = content[-2 * self.edges[-1] * store.encoding.width :].view(np.float16)
+        self._rows = torch.from_numpy(rows.reshape(-1, store.encoding.width))
 
     def video(self, position: int) -> tuple[str, Video]:
         video = Video(*json.loads(self._lines[position]))
@@ -147,8 +149,11 @@ def _pack(index: VideoIndex, path: Path) -> None:
             index.store.verify("pooled", video)
             file.write(np.ascontiguousarray(index.store.pooled(video)).data)
     with replacing(path.with_suffix(".jsonl")) as partial:
-        partial.write_bytes(_checksums(path, listing) + b"\n" + listing)
+        partial.write_bytes(_checksums(np.memmap(path, mode="r"), listing) + b"\n" + listing)
 
 
-def _checksums(rows: Path, listing: bytes) -> bytes:
-    return json.dumps([checksum(rows), zlib.crc32(listing)]).encode()
+def _checksums(content: np.ndarray, listing: bytes) -> bytes:
+    """The rows are first summed by the page, which is several times as fast as a CRC of them all."""
+    whole = len(content) // _PAGE * _PAGE
+    sums = content[:whole].view(np.uint64).reshape(-1, _PAGE // 8).sum(1)
+    return b"%d" % zlib.crc32(b"".join([sums.tobytes(), content[whole:].tobytes(), listing]))
