@@ -18,6 +18,10 @@ def _threads_restored():
     torch.set_num_threads(threads)
 
 
+def test_heads_narrower_than_any_vector(target):
+    check(OP, target, heads=5, head=3)
+
+
 def test_no_real_word(target):
     check(OP, target, word_mask="empty")
 

@@ -50,10 +50,14 @@ def test_it_starts_from_the_best_weights_with_their_standardisation_and_codebook
 
 
 def test_the_command_goes_on_learning_and_leaves_the_first_run_alone(data, span, tmp_path):
-    before = {path: path.read_bytes() for path in Run(span.run).own_files()}
+    def first_run():
+        return {path: path.read_bytes() for path in Run(span.run).folder.rglob("*") if path.is_file()}
+
+    before = first_run()
+    assert before
     assert main(["train", *as_arguments(data | {"init": span.run, "out": tmp_path}, {"epochs": 1})]) == 0
     assert Run(tmp_path).load("resume")[1]["history"][0]["loss"] < span.history[0]["loss"] - 0.1
-    assert before == {path: path.read_bytes() for path in Run(span.run).own_files()}
+    assert before == first_run()
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,8 @@ class TemporalLayer(DifferentiableOp):
         def cost(B, T, N, head, H):
             return B * (T + N + 16) * head * (12 * head + T + H)
 
-        axes = {"B": BATCHES, "T": EDGES, "N": EDGES, "head": (24, 3, 8, 15, 16, 17, 33, 64), "H": EDGES}
+        # In a norm over fewer channels, one nearly constant frame makes most of the error, and luck decides.
+        axes = {"B": BATCHES, "T": EDGES, "N": EDGES, "head": (24, 5, 8, 15, 16, 17, 33, 64), "H": EDGES}
         options = {"heads": (3, 1), "mask": MASKS, "word_mask": MASKS, "factors": (True, False)}
         return strategies.recipes(target, pinned, strategies.sizes(pinned, 4e6, cost, **axes), **options)
 
