@@ -29,9 +29,17 @@ def sdist(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def wheel(tmp_path_factory, sdist):
-    """Built from the sdist, under pip's isolation."""
-    return _once(tmp_path_factory, "wheel", "*.whl", lambda folder: build_wheel(sdist, folder))
+def wheel(request, tmp_path_factory, sdist):
+    """Built from the sdist, under pip's isolation. Without `--full`, it has only the baseline kernels."""
+
+    def build(folder):
+        settings = folder / "settings.cmake"
+        settings.write_text(
+            "" if request.config.getoption("--full") else "set(CMAKE_SYSTEM_PROCESSOR generic)"
+        )
+        build_wheel(sdist, folder, CMAKE_ARGS=f"-DCMAKE_PROJECT_INCLUDE={settings}")
+
+    return _once(tmp_path_factory, "wheel", "*.whl", build)
 
 
 @pytest.fixture
