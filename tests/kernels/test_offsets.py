@@ -53,10 +53,7 @@ def _ends_of_range(*bounds):
 
 def _unfilled(like, *shape, dtype=None, device=None):
     shape = shape[0] if len(shape) == 1 and not isinstance(shape[0], int) else shape
-    dtype = dtype or like.dtype
-    return (
-        huge.zeros(*shape, dtype=dtype) if torch.Size(shape).numel() > 1 else torch.zeros(shape, dtype=dtype)
-    )
+    return huge.zeros(*shape, dtype=dtype or like.dtype)
 
 
 @contextlib.contextmanager

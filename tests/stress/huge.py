@@ -19,6 +19,8 @@ _ALIASED = 2**24  # bytes
 def zeros(*shape, dtype=torch.float32):
     """Its pages take memory only once they are written."""
     size = torch.Size(shape).numel() * dtype.itemsize
+    if not size:
+        return torch.zeros(shape, dtype=dtype)  # mmap refuses an empty map, which is no reason to skip
     try:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
     except OSError:

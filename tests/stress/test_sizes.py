@@ -100,7 +100,7 @@ def _far_into_its_storage(x):
 
 
 def _spread_out(x):
-    if x.ndim == 0 or x.numel() == 0 or len(x) > 3:
+    if x.ndim == 0 or len(x) > 3:
         return x
     return huge.zeros(len(x), MANY + 1, dtype=x.dtype)[:, : x[0].numel()].view(x.shape).copy_(x)
 
