@@ -26,3 +26,7 @@ def as_arguments(given, settings):
     flags = [[f"--{name}", *map(str, v if isinstance(v, tuple) else [v])] for name, v in given.items()]
     flags += [["--set", f"{key}={json.dumps(value)}"] for key, value in settings.items()]
     return [word for flag in flags for word in flag]
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

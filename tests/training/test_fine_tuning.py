@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.encoder import save_encoder
-from tests.training.small import MODEL, MQ, as_arguments, small_data
+from tests.training.small import MODEL, MQ, as_arguments, contents, small_data
 from vtgfast.cli import main
 from vtgfast.data import InputError, read_queries, write_queries
 from vtgfast.runs.folder import Run
@@ -50,14 +50,11 @@ def test_it_starts_from_the_best_weights_with_their_standardisation_and_codebook
 
 
 def test_the_command_goes_on_learning_and_leaves_the_first_run_alone(data, span, tmp_path):
-    def first_run():
-        return {path: path.read_bytes() for path in Run(span.run).folder.rglob("*") if path.is_file()}
-
-    before = first_run()
+    before = contents(Run(span.run).folder)
     assert before
     assert main(["train", *as_arguments(data | {"init": span.run, "out": tmp_path}, {"epochs": 1})]) == 0
     assert Run(tmp_path).load("resume")[1]["history"][0]["loss"] < span.history[0]["loss"] - 0.1
-    assert before == first_run()
+    assert before == contents(Run(span.run).folder)
 
 
 @pytest.mark.parametrize(

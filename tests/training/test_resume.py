@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.training.small import MODEL, as_arguments, small, small_data
+from tests.training.small import MODEL, as_arguments, contents, small, small_data
 from vtgfast.cli import main
 from vtgfast.data import InputError, read_queries, write_queries
 from vtgfast.models import SpanModel
@@ -64,10 +64,6 @@ def halfway(data, tmp_path, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             train("span", out=tmp_path / "run", settings=SETTINGS, **data)
     return tmp_path / "run"
-
-
-def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def log_of(folder):
